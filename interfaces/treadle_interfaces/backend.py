@@ -1,0 +1,167 @@
+"""A backend and its parts."""
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+from os import PathLike
+from types import TracebackType
+from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, runtime_checkable
+
+from numpy.typing import ArrayLike, NDArray
+
+from treadle_interfaces.models import BackendCapabilities, BackendStatus, MemoryInfo
+from treadle_interfaces.ops import TensorOps
+from treadle_interfaces.tensors import QuantizedTensor, TensorFactory, TensorLike
+from treadle_interfaces.values import DeviceLike, LaunchConfig, LoadProgress, QuantLike
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+Args = TypeVarTuple("Args")
+
+
+class Graph(Protocol[T_co]):
+    """A recorded function. Calling it replays the ops with no Python between them."""
+
+    def __call__(self, *args: TensorLike) -> T_co:
+        """Copy the arguments in, replay, and return results that are the caller's to keep."""
+
+    def close(self) -> None:
+        """Free the graph's memory and the tensors that it holds, once no replay is running."""
+
+
+class WeightStore(Protocol):
+    """A read-only mapping from names to weights. A name in use is an error unless `replace`."""
+
+    def __getitem__(self, name: str) -> Any:
+        """A `TensorLike` or a `QuantizedTensor`, whichever was stored."""
+
+    def __iter__(self) -> Iterator[str]: ...
+    def __len__(self) -> int: ...
+    def __contains__(self, name: object) -> bool: ...
+    def get(self, name: str, /) -> Any: ...
+    def keys(self) -> KeysView[str]: ...
+    def values(self) -> ValuesView[Any]: ...
+    def items(self) -> ItemsView[str, Any]: ...
+
+    def put(
+        self, name: str, array: ArrayLike, quantize: QuantLike | None = None, replace: bool = False
+    ) -> Any:
+        """Copy an array in, quantized if asked, and return the stored weight."""
+
+    def put_quantized(
+        self,
+        name: str,
+        data: bytes | bytearray | memoryview | NDArray[Any],
+        qtype: QuantLike,
+        shape: Sequence[int],
+        replace: bool = False,
+    ) -> QuantizedTensor:
+        """Store raw GGUF blocks."""
+
+    async def load(
+        self,
+        path: str | PathLike[str],
+        prefix: str = "",
+        *,
+        quantize: QuantLike | None = None,
+        progress: Callable[[LoadProgress], object] | None = None,
+        replace: bool = False,
+    ) -> dict[str, Any]:
+        """Load a GGUF file, a safetensors file or a model folder, and return its metadata.
+
+        It runs off the loop, and so does `progress`. If it fails or is cancelled, the store is
+        unchanged.
+        """
+
+    def remove(self, name: str) -> None:
+        """Forget a weight. Its memory is freed once no job or graph uses it."""
+
+    def clear(self) -> None: ...
+
+
+class MemoryManager(Protocol):
+    """A backend's pool. Its limit counts weights, scratch and graphs."""
+
+    def info(self) -> MemoryInfo: ...
+
+    def trim(self) -> int:
+        """Hand cached buffers back to the device, and return how many bytes that was."""
+
+
+class KernelManager(Protocol):
+    """A user's own CUDA kernels."""
+
+    def load(self, name: str, source: str) -> None:
+        """Compile `source`, and keep its `extern "C"` function `name`."""
+
+    def run(self, name: str, config: LaunchConfig, *args: Any) -> None: ...
+    def unload(self, name: str) -> None: ...
+
+
+@runtime_checkable
+class ComputeBackend(Protocol):
+    """Drives one device. Everything that only describes it works before `initialize`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def version(self) -> str: ...
+    @property
+    def is_accelerated(self) -> bool: ...
+    @property
+    def device_name(self) -> str: ...
+    @property
+    def factory(self) -> TensorFactory: ...
+    @property
+    def ops(self) -> TensorOps: ...
+    @property
+    def weights(self) -> WeightStore: ...
+    @property
+    def memory(self) -> MemoryManager: ...
+    @property
+    def kernels(self) -> KernelManager | None: ...
+
+    def device_count(self) -> int: ...
+    def supports_device(self, device: DeviceLike) -> bool: ...
+
+    def capabilities(self) -> BackendCapabilities:
+        """Raises `BackendUnavailableError`, with the reason, if the backend cannot run here."""
+
+    def status(self) -> BackendStatus:
+        """Never waits for running work."""
+
+    async def initialize(self, device: DeviceLike | None = None) -> None:
+        """Get ready to compute. It is safe to call twice or concurrently.
+
+        If it fails or is cancelled, it leaves nothing behind.
+        """
+
+    async def run(self, fn: Callable[[*Args], T], /, *args: *Args) -> T:
+        """Call `fn` on the backend's own thread, after earlier jobs, and wait for its results.
+
+        Cancelling stops the job at its next op, and on the CPU within a long op too. The await
+        returns once nothing touches the job's buffers any more.
+        """
+
+    async def capture(self, fn: Callable[..., T], /, *args: TensorLike) -> Graph[T]:
+        """Record the ops that `fn` calls, without executing them.
+
+        Python scalars are frozen. Tensors that `fn` closes over are held by reference until the
+        graph is closed. Reading a tensor on the host raises `GraphError`.
+        """
+
+    async def synchronize(self) -> None:
+        """Wait for all earlier jobs, and for the device."""
+
+    async def shutdown(self) -> None:
+        """Cancel all jobs, wait for them to stop, and free what the backend holds.
+
+        It runs to its end even when cancelled. `initialize` may be called again afterwards.
+        """
+
+    async def __aenter__(self) -> Self: ...
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None: ...

@@ -1,0 +1,224 @@
+"""Tensors, and the factory that makes them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+from numpy.typing import ArrayLike, NDArray
+
+from treadle_interfaces.values import (
+    DataType,
+    Device,
+    DeviceLike,
+    DTypeLike,
+    QuantType,
+    Scalar,
+    ShapeLike,
+)
+
+if TYPE_CHECKING:
+    from treadle_interfaces.backend import ComputeBackend
+
+
+@runtime_checkable
+class TensorLike(Protocol):
+    """An n-dimensional array on one device. No op changes a tensor, and views share its memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DataType: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def ndim(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def is_contiguous(self) -> bool: ...
+
+    def view(self, start: Sequence[int], end: Sequence[int]) -> TensorLike:
+        """The box from `start` up to `end`, which each hold one index per axis."""
+
+    def narrow(self, axis: int, start: int, length: int) -> TensorLike:
+        """A view of `length` entries along one axis."""
+
+    def reshape(self, shape: ShapeLike) -> TensorLike:
+        """A view where the strides allow one, and otherwise a copy. One size may be -1."""
+
+    def __getitem__(self, index: Any) -> TensorLike:
+        """A view by integers, slices, `...` and `None`."""
+
+    def to_dtype(self, dtype: DTypeLike) -> TensorLike:
+        """Convert. Floats become integers by truncating and saturating, and NaN becomes 0."""
+
+    def to_device(self, target: ComputeBackend | DeviceLike) -> TensorLike:
+        """Move to a backend, to the CPU, or to the tensor's own device."""
+
+    def to_cpu(self) -> TensorLike:
+        """A host copy with no owner, which any CPU backend accepts."""
+
+    def to_numpy(self) -> NDArray[Any]:
+        """A host copy, once the work that produces the tensor is done."""
+
+    def tolist(self) -> Any:
+        """Nested lists of Python numbers, or one number for a 0-d tensor."""
+
+    def __len__(self) -> int: ...
+    def __add__(self, other: TensorLike | Scalar) -> TensorLike: ...
+    def __radd__(self, other: Scalar) -> TensorLike: ...
+    def __sub__(self, other: TensorLike | Scalar) -> TensorLike: ...
+    def __rsub__(self, other: Scalar) -> TensorLike: ...
+    def __mul__(self, other: TensorLike | Scalar) -> TensorLike: ...
+    def __rmul__(self, other: Scalar) -> TensorLike: ...
+    def __truediv__(self, other: TensorLike | Scalar) -> TensorLike: ...
+    def __rtruediv__(self, other: Scalar) -> TensorLike: ...
+    def __neg__(self) -> TensorLike: ...
+    def __matmul__(self, other: TensorLike) -> TensorLike: ...
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """Share a CPU tensor with NumPy. A tensor on any other device refuses."""
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Export the memory, which then outlives pool reuse and `shutdown`."""
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+@runtime_checkable
+class QuantizedTensor(Protocol):
+    """Weights in a block format, for `linear` and `embedding`."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def qtype(self) -> QuantType: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on the device, in the backend's own layout."""
+
+    def __getitem__(self, index: int) -> QuantizedTensor:
+        """One matrix of a stack, such as one expert's weights."""
+
+    def dequantize(self) -> TensorLike:
+        """The float32 values, on the same backend."""
+
+    def to_bytes(self) -> bytes:
+        """The blocks as GGUF stores them."""
+
+
+@runtime_checkable
+class KVCache(Protocol):
+    """Pages of keys and values for `write_kv` and `paged_attention`, in the backend's layout."""
+
+    @property
+    def pages(self) -> int: ...
+    @property
+    def page_size(self) -> int: ...
+    @property
+    def kv_heads(self) -> int: ...
+    @property
+    def dim(self) -> int: ...
+    @property
+    def dtype(self) -> DataType: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def nbytes(self) -> int: ...
+
+
+@runtime_checkable
+class TensorFactory(Protocol):
+    """Makes tensors on one backend. `device`, when given, must be that backend's own."""
+
+    def from_numpy(
+        self, array: ArrayLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    ) -> TensorLike:
+        """Copy an array. Without `dtype` it keeps its type, except that float64 becomes float32."""
+
+    def from_dlpack(self, source: Any) -> TensorLike:
+        """Share the memory of another library's tensor."""
+
+    def from_slice(
+        self,
+        data: ArrayLike,
+        shape: ShapeLike,
+        dtype: DTypeLike = "float32",
+        device: DeviceLike | None = None,
+    ) -> TensorLike:
+        """Copy flat, row-major `data` into a tensor of this shape."""
+
+    def from_tensor(
+        self, tensor: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    ) -> TensorLike:
+        """A contiguous copy of any backend's tensor."""
+
+    def empty(
+        self, shape: ShapeLike, dtype: DTypeLike = "float32", device: DeviceLike | None = None
+    ) -> TensorLike:
+        """A tensor whose values are arbitrary."""
+
+    def zeros(
+        self, shape: ShapeLike, dtype: DTypeLike = "float32", device: DeviceLike | None = None
+    ) -> TensorLike: ...
+
+    def ones(
+        self, shape: ShapeLike, dtype: DTypeLike = "float32", device: DeviceLike | None = None
+    ) -> TensorLike: ...
+
+    def full(
+        self,
+        shape: ShapeLike,
+        value: Scalar,
+        dtype: DTypeLike = "float32",
+        device: DeviceLike | None = None,
+    ) -> TensorLike: ...
+
+    def zeros_like(
+        self, tensor: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    ) -> TensorLike: ...
+
+    def uniform(
+        self,
+        shape: ShapeLike,
+        low: float = 0,
+        high: float = 1,
+        seed: int | None = None,
+        dtype: DTypeLike = "float32",
+        device: DeviceLike | None = None,
+    ) -> TensorLike:
+        """Values in `[low, high)`. A seed gives the same values on every backend."""
+
+    def normal(
+        self,
+        shape: ShapeLike,
+        mean: float = 0,
+        std: float = 1,
+        seed: int | None = None,
+        dtype: DTypeLike = "float32",
+        device: DeviceLike | None = None,
+    ) -> TensorLike:
+        """Gaussian values. A seed gives the same values on every backend."""
+
+    def kv_cache(
+        self,
+        pages: int,
+        page_size: int,
+        kv_heads: int,
+        dim: int,
+        dtype: DTypeLike = "float32",
+        device: DeviceLike | None = None,
+    ) -> KVCache:
+        """A cache of zeros with room for `pages * page_size` tokens."""

@@ -1,0 +1,76 @@
+"""The common form to which every block format decodes. Kernels see this, never a format's name.
+
+weight = unit * scale * factor * levels[code] + minimum * min_factor
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle_interfaces import QuantType
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class Factor(StrEnum):
+    """How the byte that scales a span of weights is read."""
+
+    INT8 = "int8"
+    UINT4 = "uint4"
+    """0 to 15, so that a factor and a min factor can share a byte."""
+    E8M0 = "e8m0"
+    """`2 ** (byte - 128)`."""
+    UE4M3 = "ue4m3"
+    """Half of an unsigned float with 4 exponent bits (bias 7) and 3 more. 0x7F is 0."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """The parameters that packing and kernels depend on. An absent part counts as 1."""
+
+    block: int
+    """Weights per block: 32, 64, 128 or 256."""
+    levels: Sequence[int]
+    """Each code's value: a `range` of step 1 or 2, or a tuple of 16 values that fit int8."""
+    scale: bool = True
+    minimum: bool = False
+    """With `factor`, a minimum comes with min factors of the same kind."""
+    factor: Factor | None = None
+    span: int = 32
+    """Weights per factor: 16 or 32."""
+    unit: float = 1.0
+    """A power of two."""
+
+    @property
+    def bits(self) -> int:
+        return (len(self.levels) - 1).bit_length()
+
+
+class Blocks(NamedTuple):
+    """`n` decoded blocks. The parts that the form lacks are None."""
+
+    codes: Bytes
+    """`[n, block]`, each below `2 ** bits`."""
+    scale: NDArray[np.float16] | None = None
+    """`[n]`."""
+    minimum: NDArray[np.float16] | None = None
+    """`[n]`."""
+    factors: Bytes | None = None
+    """`[n, block / span]`, raw."""
+    min_factors: Bytes | None = None
+
+
+@dataclass(frozen=True)
+class Format:
+    """One of GGUF's block formats."""
+
+    qtype: QuantType
+    nbytes: int
+    """Bytes per block in a file."""
+    form: Form
+    decode: Callable[[Bytes], Blocks]
+    """From `[n, nbytes]` contiguous bytes. Any bytes decode."""
