@@ -1,4 +1,4 @@
-"""Every error that Treadle raises. Each also derives from the built-in that callers already catch."""
+"""Every error that Treadle raises. Each also derives from the matching built-in."""
 
 
 class TreadleError(Exception):

@@ -54,7 +54,8 @@ class DataType(StrEnum):
         if self is DataType.BFLOAT16:
             import ml_dtypes  # Slow to import, and most programs never need it.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         return np.dtype(self._value_)
 
 

@@ -1,0 +1,238 @@
+"""The lifecycle of every backend."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Self, TypeVar, TypeVarTuple, cast
+
+from treadle.dispatch import Dispatcher
+from treadle.engine import Engine
+from treadle.factory import Factory
+from treadle.graph import Graph
+from treadle.jobs import Worker, current
+from treadle.ops import bind_ops
+from treadle.weights.store import Store
+from treadle_interfaces import (
+    BackendCapabilities,
+    BackendStatus,
+    BackendUnavailableError,
+    Device,
+    DeviceError,
+    DeviceLike,
+    InvalidArgumentError,
+    JobCancelledError,
+    KernelManager,
+    MemoryManager,
+    TensorFactory,
+    TensorLike,
+    TensorOps,
+    WeightStore,
+)
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+@cache
+def version() -> str:
+    from importlib.metadata import version
+
+    return version("treadle")
+
+
+class Backend:
+    """Implements `ComputeBackend` on an `Engine`.
+
+    Opening and closing are jobs like any other, so the worker's order settles every race.
+    """
+
+    def __init__(self, engine: Engine, memory_limit: int | None = None) -> None:
+        self.engine = engine
+        self.dispatcher = Dispatcher(engine, memory_limit)
+        self._worker = Worker(f"treadle-{engine.name}")
+        self._loader = Worker(f"treadle-{engine.name}-loader")
+        self._graphs: weakref.WeakSet[Graph[Any]] = weakref.WeakSet()
+        self._engine_open = False
+        self._claims: set[object] = set()
+        """The `initialize` calls that are under way, or have succeeded since the last shutdown."""
+        self.factory: TensorFactory = Factory(self.dispatcher)
+        self.ops = cast(TensorOps, bind_ops(self.dispatcher.apply))
+        self.weights: WeightStore = Store(self.dispatcher, self._loader)
+        self.memory: MemoryManager = self.dispatcher.pool
+        weakref.finalize(self, self._worker.linger, False)
+
+    @property
+    def name(self) -> str:
+        return self.engine.name
+
+    @property
+    def version(self) -> str:
+        return version()
+
+    @property
+    def is_accelerated(self) -> bool:
+        return self.engine.device.kind != "cpu"
+
+    @property
+    def device_name(self) -> str:
+        return self.engine.device_name
+
+    @property
+    def kernels(self) -> KernelManager | None:
+        return self.engine.kernels
+
+    def _devices(self) -> tuple[Device, ...]:
+        try:
+            return self.capabilities().supported_devices
+        except BackendUnavailableError:
+            return ()
+
+    def device_count(self) -> int:
+        return len(self._devices())
+
+    def supports_device(self, device: DeviceLike) -> bool:
+        return Device(device) in self._devices()
+
+    def capabilities(self) -> BackendCapabilities:
+        if self.dispatcher.initialized:
+            return self.dispatcher.capabilities
+        own = self.engine.capabilities()
+        limit = self.dispatcher.pool.limit_within(own.total_memory)
+        return own.model_copy(update={"total_memory": limit})
+
+    def status(self) -> BackendStatus:
+        state = self.dispatcher
+        devices = (state.device,) if state.initialized else ()
+        return BackendStatus(
+            is_initialized=state.initialized,
+            is_ready=state.ready,
+            active_devices=devices,
+            memory_usage=dict.fromkeys(devices, state.pool.used),
+            operations_completed=state.completed,
+            last_error=state.last_error,
+            jobs_queued=self._worker.queued,
+            jobs_running=self._worker.running,
+            backend_specific=self.engine.status(),
+        )
+
+    async def initialize(self, device: DeviceLike | None = None) -> None:
+        wanted = None if device is None else Device(device)
+        claim = object()
+        self._claims.add(claim)
+        try:
+            if not (self.dispatcher.ready and wanted in (None, self.engine.device)):
+                await self._worker.call(partial(self._open, wanted))
+        except BaseException:
+            self._claims.discard(claim)
+            if not self._claims:
+                await self._worker.call(self._close_unless_claimed, cancellable=False)
+            raise
+        self._claims.add(_SUCCEEDED)
+        self._claims.discard(claim)
+
+    def _open(self, device: Device | None) -> None:
+        state, engine = self.dispatcher, self.engine
+        device = device or engine.device
+        if state.lost is not None:
+            state.require_ready("initialize")
+        if device != engine.device and (self._engine_open or state.pool.used):
+            raise DeviceError(
+                f"initialize: this backend drives {engine.device}. Create another for {device}"
+            )
+        if state.ready:
+            return
+        self._close()
+        previous = engine.device
+        try:
+            devices = self.capabilities().supported_devices
+            if device not in devices:
+                raise BackendUnavailableError(
+                    f"{self.name}: there is no device {device}. Use {', '.join(map(str, devices))}"
+                )
+            engine.device, self._engine_open = device, True
+            engine.open()
+            current.job.checkpoint()
+            state.open(self.capabilities())
+            self._worker.linger(True)
+        except BaseException as error:
+            if not isinstance(error, JobCancelledError):
+                state.note(error)
+            self._close()
+            engine.device = previous
+            raise
+
+    def _close_unless_claimed(self) -> None:
+        if not self._claims:
+            self._close()
+
+    def _close(self) -> None:
+        self.dispatcher.close()
+        self._worker.linger(False)
+        for graph in list(self._graphs):
+            graph.close()
+        self.weights.clear()
+        if self._engine_open:
+            self._engine_open = False
+            self.engine.close()
+
+    async def shutdown(self) -> None:
+        self._claims.discard(_SUCCEEDED)
+        self.dispatcher.ready = False
+        self._worker.cancel_all()
+        self._loader.cancel_all()
+
+        def close() -> None:
+            self._loader.wait_idle()
+            self._close()
+
+        await self._worker.call(close, cancellable=False)
+
+    async def run(self, fn: Callable[[*Args], T], /, *args: *Args) -> T:
+        self._check_job("run", fn)
+        return await self._worker.call(partial(self._job, fn, args))
+
+    async def capture(self, fn: Callable[..., T], /, *args: TensorLike) -> Graph[T]:
+        self._check_job("capture", fn)
+
+        def record() -> Graph[T]:
+            graph = Graph(self.dispatcher, fn, args)
+            self._graphs.add(graph)
+            return graph
+
+        return await self.run(record)
+
+    async def synchronize(self) -> None:
+        self.dispatcher.require_ready("synchronize")
+        await self.run(lambda: None)
+
+    def _check_job(self, what: str, fn: object) -> None:
+        self.dispatcher.require_ready(what)
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise InvalidArgumentError(f"{what}: expected a plain function, got {fn!r}")
+
+    def _job(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+        try:
+            self.dispatcher.require_ready("run")
+            try:
+                return fn(*args)
+            finally:
+                self.engine.synchronize()
+        except Exception as error:
+            if not isinstance(error, JobCancelledError):
+                self.dispatcher.note(error)
+            raise
+
+    async def __aenter__(self) -> Self:
+        await self.initialize()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.shutdown()
+
+    def __repr__(self) -> str:
+        state = "ready" if self.dispatcher.ready else "not ready"
+        return f"<{type(self).__name__} {self.name!r} on {self.engine.device}, {state}>"
+
+
+_SUCCEEDED = object()

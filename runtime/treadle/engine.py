@@ -1,0 +1,140 @@
+"""What a backend's author writes. Checks, lifecycle, memory and graphs are all done above it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import host
+from treadle.jobs import Job
+from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout
+from treadle.memory import Block
+from treadle.ops import Call
+from treadle.process import host_memory
+from treadle.quant import row_nbytes
+from treadle.quant.form import Bytes
+from treadle.tensor import CPU, Quantized, Tensor
+from treadle_interfaces import (
+    BackendCapabilities,
+    DeviceError,
+    KernelManager,
+    TreadleError,
+    UnsupportedError,
+)
+
+Operands: TypeAlias = Sequence[Any]
+"""A call's tensors in argument order, then its outputs, then its scratch if it has any."""
+
+BLOCK_ROWS = 256
+"""`upload_blocks` is given rows from a multiple of this."""
+
+
+class Program(NamedTuple):
+    """Computes one op for operands of fixed layouts. Any thread may run it at any time."""
+
+    run: Callable[[Operands, Job], None]
+    scratch: int = 0
+    """Bytes of working memory, which arrive as a uint8 tensor."""
+
+
+class Launch(NamedTuple):
+    """One step of a graph."""
+
+    call: Call
+    program: Program
+    operands: Operands
+
+
+class Engine(ABC):
+    """Drives one device. The defaults suit any device whose memory the host can address."""
+
+    name: str
+    device = CPU
+    tensor_type = Tensor
+    kernels: KernelManager | None = None
+
+    @property
+    def device_name(self) -> str:
+        return str(self.device)
+
+    @abstractmethod
+    def capabilities(self) -> BackendCapabilities:
+        """Works before `open`. Raises `BackendUnavailableError` if the engine cannot run here."""
+
+    @abstractmethod
+    def prepare(self, call: Call) -> Program:
+        """The program for a checked call. It is asked for once per distinct call, and kept."""
+
+    def open(self) -> None:  # noqa: B027
+        """Take hold of `self.device`. If this raises, `close` follows."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the device. Live tensors keep their blocks."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for launched work, and raise any error that it met."""
+
+    def status(self) -> dict[str, Any]:
+        return {}
+
+    def warm(self, layout: AnyLayout) -> None:  # noqa: B027
+        """Compile what a newly loaded weight will need."""
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
+        """Join a graph's launches into one."""
+
+        def replay(job: Job) -> None:
+            for launch in launches:
+                job.checkpoint()
+                launch.program.run(launch.operands, job)
+
+        return replay
+
+    def memory(self) -> tuple[int, int]:
+        """The device's total and free bytes."""
+        return host_memory()
+
+    def allocate(self, nbytes: int, lasting: bool) -> Block:
+        """64-byte-aligned memory, or `MemoryError`. Weights and caches are `lasting`."""
+        return host.allocate(nbytes)
+
+    def stored_nbytes(self, layout: QuantLayout | CacheLayout) -> int:
+        """The size of one quantized matrix, or of a cache, in this engine's layout."""
+        if isinstance(layout, QuantLayout):
+            return layout.shape[0] * row_nbytes(layout.qtype, layout.shape[1])
+        return 2 * prod(layout.shape) * layout.dtype.itemsize
+
+    def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        """Fill a contiguous tensor from any array of its shape, converting as NumPy does."""
+        with np.errstate(all="ignore"):
+            np.copyto(host.view(tensor), array, casting="unsafe")
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        return host.view(tensor).copy()
+
+    def upload_blocks(self, matrix: Quantized, first_row: int, blocks: Bytes) -> None:
+        """Store contiguous `[rows, bytes]` GGUF blocks. Threads may do so side by side."""
+        start = first_row * blocks.shape[1]
+        host.raw(matrix)[start : start + blocks.size] = blocks.reshape(-1)
+
+    def download_blocks(self, matrix: Quantized) -> Bytes:
+        return host.raw(matrix).copy()
+
+    def import_dlpack(self, source: Any) -> tuple[Layout, Block, bool]:
+        """Share a tensor that is on this device: its layout, memory, and if it is read-only."""
+        try:
+            array = np.from_dlpack(source)
+        except TreadleError:
+            raise
+        except (BufferError, RuntimeError, TypeError) as error:
+            raise UnsupportedError(f"from_dlpack: cannot share this tensor: {error}") from error
+        return *host.describe(array), not array.flags.writeable
+
+    def export_dlpack(self, tensor: Tensor, **options: Any) -> Any:
+        """Only for devices other than the CPU."""
+        raise DeviceError(f"__dlpack__: {self.name} cannot export. Copy with to_numpy()")

@@ -1,0 +1,91 @@
+"""Host memory as NumPy sees it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from treadle.layout import Layout, dense, strided
+from treadle.memory import ALIGNMENT, Block, Buffer
+from treadle_interfaces import DataType, DTypeError, DTypeLike, InvalidArgumentError, TreadleError
+
+if TYPE_CHECKING:
+    from treadle.tensor import Operand, Tensor
+
+
+def allocate(nbytes: int) -> Block:
+    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = memory.ctypes.data
+    return Block(start + -start % ALIGNMENT, nbytes, memory)
+
+
+class _Window:
+    """Shows memory to NumPy, which then keeps this object, and so the buffer, alive."""
+
+    def __init__(self, buffer: Buffer, address: int, layout: Layout) -> None:
+        size = layout.dtype.itemsize
+        self.buffer = buffer
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": f"u{size}",
+            "shape": layout.shape,
+            "strides": tuple(stride * size for stride in layout.strides),
+        }
+
+
+def view(tensor: Tensor) -> NDArray[Any]:
+    """A writable array over a tensor that lies in host memory."""
+    window = _Window(tensor.buffer, tensor.address, tensor.layout)
+    return np.asarray(window).view(tensor.dtype.numpy)
+
+
+def raw(operand: Operand[Any]) -> NDArray[np.uint8]:
+    """The bytes of a quantized tensor or cache that lies in host memory."""
+    layout = dense((operand.nbytes,), DataType.UINT8)
+    return np.asarray(_Window(operand.buffer, operand.address, layout))
+
+
+def describe(array: NDArray[Any]) -> tuple[Layout, Block]:
+    """What it takes to share an array's memory."""
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    layout = strided(array.shape, strides, DataType.parse(array.dtype))
+    return layout, Block(array.ctypes.data, array.nbytes, array)
+
+
+def as_array(op: str, data: ArrayLike, dtype: DTypeLike | None) -> tuple[NDArray[Any], DataType]:
+    """A user's data as an array, and the dtype that its tensor will have."""
+    try:
+        array = np.asarray(data)
+    except TreadleError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{op}: the data is not an array: {error}") from None
+    name = array.dtype.name
+    if array.dtype.kind not in "biuf" and name != "bfloat16":
+        raise DTypeError(f"{op}: expected real numbers or bools, got {array.dtype}")
+    if dtype is None:
+        dtype = "float32" if array.dtype.kind == "f" and array.itemsize > 4 else name
+        if dtype not in tuple(DataType):
+            raise DTypeError(f"{op}: no tensor holds {name}. Pass a dtype: {', '.join(DataType)}")
+    target = DataType.parse(dtype)
+    if target.is_integer and array.size and not np.can_cast(array.dtype, target.numpy):
+        bounds = np.iinfo(target.numpy)
+        for extreme in array.min().item(), array.max().item():
+            if not bounds.min - 1 < extreme < bounds.max + 1:
+                raise InvalidArgumentError(f"{op}: {extreme} does not fit {target}")
+    return array, target
+
+
+def convert(array: NDArray[Any], dtype: DataType) -> NDArray[Any]:
+    """A contiguous copy by the rules of `to_dtype`."""
+    with np.errstate(all="ignore"):
+        if not dtype.is_integer or array.dtype.kind in "biu":
+            return array.astype(dtype.numpy, order="C")
+        wide, bounds = array.astype(np.float64), np.iinfo(dtype.numpy)
+        result = np.asarray(np.nan_to_num(wide).clip(bounds.min, bounds.max))
+        result = result.astype(dtype.numpy, order="C")
+        result[wide >= bounds.max] = bounds.max  # float64 cannot hold int64's largest value.
+        return result

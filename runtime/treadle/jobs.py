@@ -1,0 +1,206 @@
+"""Blocking work on a thread of its own, awaited and cancelled from asyncio or trio."""
+
+from __future__ import annotations
+
+import contextvars
+import ctypes
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+
+from treadle.process import Resident
+from treadle_interfaces import JobCancelledError
+
+if TYPE_CHECKING:
+    from treadle.graph import Recorder
+
+T = TypeVar("T")
+
+_EXIT_GRACE_SECONDS = 10
+
+
+class Job:
+    """What a thread is working on. A thread that calls ops directly has a job that never ends."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.recorder: Recorder | None = None
+        self.cells = (ctypes.c_int64 * 4)()
+        """For native code: the cancel flag, then room to report a fault."""
+        self.address = ctypes.addressof(self.cells)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.cells[0] = 1
+
+    def checkpoint(self) -> None:
+        if self.cancelled:
+            raise JobCancelledError("the job was cancelled, or its backend was shut down")
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.job = Job()
+
+
+current = _Current()
+
+
+class _Request(Job):
+    """A job and the task that awaits it."""
+
+    def __init__(self, fn: Callable[[], Any], cancellable: bool) -> None:
+        super().__init__()
+        self.fn: Callable[[], Any] | None = fn
+        self.cancellable = cancellable
+        self.context = contextvars.copy_context()
+        self.result: Any = None
+        self.error: BaseException | None = None
+        self.ending_thread: threading.Thread | None = None
+        self.done = anyio.Event()
+        # AnyIO's own way back into the loop would make the worker wait for the loop.
+        loop: Any = anyio.lowlevel.current_token().native_token
+        self._soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
+
+    def execute(self) -> None:
+        fn, self.fn = self.fn, None
+        assert fn is not None
+        try:
+            self.checkpoint()
+            self.result = self.context.run(fn)
+        except BaseException as error:
+            _release_frames(error)
+            self.error = error
+
+    def announce(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            self._soon(self.done.set)
+
+    def outcome(self) -> Any:
+        if self.ending_thread is not None:
+            self.ending_thread.join()
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.result
+        finally:
+            self.result = self.error = None
+
+
+def _release_frames(error: BaseException | None) -> None:
+    """Free a failed job's tensors now, so that a retry inside the `except` block has the room."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        error = error.__cause__ or error.__context__
+
+
+class Worker(Resident):
+    """Runs jobs one at a time, in order. Its thread ends with the last job unless it lingers."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name, self._lingering = name, False
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[_Request] = deque()
+        self._running: _Request | None = None
+        self._thread: threading.Thread | None = None
+
+    def at_exit(self) -> None:
+        self.cancel_all()
+        self.linger(False)
+        if (thread := self._thread) is not None:
+            thread.join(_EXIT_GRACE_SECONDS)
+
+    @property
+    def queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def running(self) -> int:
+        return int(self._running is not None)
+
+    def linger(self, lingering: bool) -> None:
+        with self._changed:
+            self._lingering = lingering
+            self._changed.notify_all()
+
+    def cancel_all(self) -> None:
+        with self._changed:
+            for request in self._running, *self._queue:
+                if request is not None and request.cancellable:
+                    request.cancel()
+
+    def wait_idle(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queue and self._running is None)
+
+    async def call(self, fn: Callable[[], T], cancellable: bool = True) -> T:
+        """Await `fn()`. Even when cancelled, this returns only once `fn` is not running."""
+        if cancellable:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+        request = _Request(fn, cancellable)
+        self._submit(request)
+        try:
+            with anyio.CancelScope(shield=not cancellable):
+                await request.done.wait()
+        except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
+            if not (cancellable and self._withdraw(request)):
+                while not request.done.is_set():
+                    # asyncio's `task.cancel()` pierces shields, and may come more than once.
+                    with suppress(anyio.get_cancelled_exc_class()), anyio.CancelScope(shield=True):
+                        await request.done.wait()
+                with suppress(Exception):
+                    request.outcome()
+            raise
+        result: T = request.outcome()
+        return result
+
+    def _submit(self, request: _Request) -> None:
+        with self._changed:
+            if self._thread is None:
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread.start()
+                self._thread = thread
+            self._queue.append(request)
+            self._changed.notify_all()
+
+    def _withdraw(self, request: _Request) -> bool:
+        """Cancel a request, and say whether it had yet to start."""
+        request.cancel()
+        with self._changed, suppress(ValueError):
+            self._queue.remove(request)
+            self._changed.notify_all()
+            return True
+        return False
+
+    def _serve(self) -> None:
+        while self._serve_one():
+            pass
+
+    def _serve_one(self) -> bool:
+        with self._changed:
+            while not self._queue:
+                if not self._lingering:
+                    self._thread = None
+                    return False
+                self._changed.wait()
+            current.job = self._running = request = self._queue.popleft()
+        request.execute()
+        with self._changed:
+            self._running = None
+            self._changed.notify_all()
+            if not self._queue and not self._lingering:
+                request.ending_thread, self._thread = self._thread, None
+        request.announce()
+        return request.ending_thread is None

@@ -1,0 +1,97 @@
+"""Rules for ops that choose among values.
+
+`sample` draws by one recipe on every backend. With `mix` as SplitMix64's finalizer and all
+arithmetic modulo 2**64, `u = (mix(mix(seed + GOLDEN) + GOLDEN * (position + 1)) >> 11) / 2**53`.
+The token is the first, in id order, at which the kept tokens' running share exceeds `u`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from treadle.layout import Layout, dense
+from treadle.ops import checks
+from treadle.ops.op import Call, Op, gives
+from treadle.ops.rows import reduction
+from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, ShapeError
+
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
+"""Each round is `x = (x ^ x >> shift) * factor`."""
+
+MAX_CHOICES = 2**31 - 1
+
+SETTINGS: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("zero or more, and finite", lambda value: 0 <= value < math.inf),
+    "top_k": ("zero or more", lambda value: value >= 0),
+    "top_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "repetition_penalty": ("positive and finite", lambda value: 0 < value < math.inf),
+}
+
+
+def bad_setting(name: str, row: int) -> InvalidArgumentError:
+    """For engines, which check per-row settings while they run."""
+    return InvalidArgumentError(f"sample: {name} must be {SETTINGS[name][0]}, but not in row {row}")
+
+
+def _choices(name: str, x: Any, axes: str) -> int:
+    count = checks.floats(name, x, axes).shape[-1]
+    if count > MAX_CHOICES:
+        raise ShapeError(f"{name} has {count} values in a row; the most is {MAX_CHOICES}")
+    return count
+
+
+@Op
+def argmax(x: Any, axis: Any = -1) -> Call:
+    return reduction(checks.tensor("x", x), axis, False, DataType.INT64, needs_values=True)
+
+
+@Op
+def top_k(x: Any, k: Any) -> Call:
+    count = _choices("x", x, "..., values")
+    if not isinstance(k, int) or not 0 <= k <= count:
+        raise ShapeError(f"k must be an integer from 0 to {count} (shape {x.shape}), got {k!r}")
+    shape = (*x.shape[:-1], int(k))
+    return gives(dense(shape, x.dtype), dense(shape, DataType.INT64), k=int(k))
+
+
+def _setting(name: str, value: Any, rows: int) -> Any:
+    integral = name in ("seeds", "positions", "top_k")
+    if isinstance(value, Layout):
+        (checks.indices if integral else checks.floats)(name, value)
+        if value.shape not in ((), (1,)):
+            checks.shaped(name, value, (rows,), "the rows of logits")
+        return value
+    if integral and not isinstance(value, int):
+        raise DTypeError(f"{name} must be an integer or an integer tensor, got {value!r}")
+    if name not in SETTINGS:
+        return (value + 2**63) % 2**64 - 2**63
+    number = checks.number(name, value, *SETTINGS[name])
+    return min(int(value), MAX_CHOICES) if integral else number
+
+
+@Op
+def sample(
+    logits: Any,
+    seeds: Any,
+    positions: Any,
+    temperature: Any = 1.0,
+    top_k: Any = 0,
+    top_p: Any = 1.0,
+    repetition_penalty: Any = 1.0,
+    history: Any = None,
+) -> Call:
+    if not _choices("logits", logits, "rows, vocabulary"):
+        raise ShapeError(f"there is no token to draw from shape {logits.shape}")
+    rows = logits.shape[0]
+    given = seeds, positions, temperature, top_k, top_p, repetition_penalty
+    settings = {
+        name: _setting(name, value, rows)
+        for name, value in zip(("seeds", "positions", *SETTINGS), given, strict=True)
+    }
+    if history is not None:
+        length = checks.indices("history", history, "rows, n").shape[1]
+        checks.shaped("history", history, (rows, length), "the rows of logits")
+    elif repetition_penalty != 1:
+        raise InvalidArgumentError("repetition_penalty needs history, the ids that it applies to")
+    return gives(dense((rows,), DataType.INT64), batch=rows, **settings)

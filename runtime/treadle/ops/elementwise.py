@@ -1,0 +1,69 @@
+"""Rules for ops that work on each element alone."""
+
+from typing import Any
+
+from treadle.layout import Layout, dense
+from treadle.ops import checks
+from treadle.ops.op import Call, Op, gives
+from treadle_interfaces import DataType, DTypeError, InvalidArgumentError
+
+
+def _pair(a: Any, b: Any, *others: Layout) -> Call:
+    """Two operands of one dtype, either of which may be a scalar."""
+    tensors = {name: x for name, x in (("a", a), ("b", b)) if isinstance(x, Layout)}
+    if tensors:
+        dtype = checks.same_dtype(**tensors)
+    elif isinstance(a, int) and isinstance(b, int):
+        dtype = DataType.BOOL if isinstance(a, bool) and isinstance(b, bool) else DataType.INT64
+    else:
+        dtype = DataType.FLOAT32
+    scalars: dict[str, Any] = {
+        name: checks.scalar(name, x, dtype)
+        for name, x in (("a", a), ("b", b))
+        if name not in tensors
+    }
+    shape = checks.broadcast(*(layout.shape for layout in (*others, *tensors.values())))
+    return gives(dense(shape, dtype), **scalars)
+
+
+def _arithmetic(a: Any, b: Any) -> Call:
+    call = _pair(a, b)
+    if len(call.args) == 2:
+        raise DTypeError(f"at least one operand must be a tensor, got {a!r} and {b!r}")
+    if call.outputs[0].dtype is DataType.BOOL:
+        raise DTypeError("bool tensors have no arithmetic. Use where, or convert with to_dtype")
+    return call
+
+
+def _float_function(x: Any) -> Call:
+    return gives(dense(checks.floats("x", x).shape, x.dtype))
+
+
+add, sub, mul = (Op(_arithmetic, name) for name in ("add", "sub", "mul"))
+exp, sqrt, tanh, relu, silu = (
+    Op(_float_function, name) for name in ("exp", "sqrt", "tanh", "relu", "silu")
+)
+
+
+@Op
+def div(a: Any, b: Any) -> Call:
+    checks.floats(*(("a", a) if isinstance(a, Layout) else ("b", b)))
+    return _arithmetic(a, b)
+
+
+@Op
+def gelu(x: Any, approximate: Any = "none") -> Call:
+    if approximate not in ("none", "tanh"):
+        raise InvalidArgumentError(f'approximate must be "none" or "tanh", got {approximate!r}')
+    return _float_function(x)
+
+
+@Op
+def silu_mul(gate: Any, up: Any) -> Call:
+    dtype = checks.same_dtype(gate=checks.floats("gate", gate), up=checks.floats("up", up))
+    return gives(dense(checks.broadcast(gate.shape, up.shape), dtype))
+
+
+@Op
+def where(condition: Any, a: Any, b: Any) -> Call:
+    return _pair(a, b, checks.bools("condition", condition))

@@ -1,0 +1,55 @@
+"""Rules for products and lookups."""
+
+from math import prod
+from typing import Any
+
+from treadle.layout import Layout, QuantLayout, dense
+from treadle.ops import checks
+from treadle.ops.op import Call, Op, gives
+from treadle_interfaces import DataType, DTypeError, ShapeError
+
+
+def _matrix(name: str, value: Any, axes: str) -> Layout | QuantLayout:
+    if not isinstance(value, QuantLayout):
+        return checks.floats(name, value, axes)
+    if len(value.shape) != 2:
+        raise ShapeError(f"{name} must be [{axes}], got shape {value.shape}. Index the stack first")
+    return value
+
+
+@Op
+def matmul(a: Any, b: Any, transpose_b: Any = False) -> Call:
+    dtype = checks.same_dtype(a=checks.floats("a", a, "..., k"), b=checks.floats("b", b, "..., k"))
+    transpose_b = checks.flag("transpose_b", transpose_b) and b.ndim > 1
+    inner, *columns = b.shape[-2:][::-1] if transpose_b else b.shape[-2:]
+    if a.shape[-1] != inner:
+        raise ShapeError(
+            f"a has {a.shape[-1]} columns (shape {a.shape}) but b has {inner} rows "
+            f"(shape {b.shape}{', transposed' if transpose_b else ''})"
+        )
+    batch = checks.broadcast(a.shape[:-2], b.shape[:-2])
+    out = dense((*batch, *a.shape[-2:-1], *columns), dtype)
+    return gives(out, batch=prod(batch[:1]), transpose_b=transpose_b)
+
+
+@Op
+def linear(x: Any, weight: Any, bias: Any = None, precise: Any = False) -> Call:
+    checks.floats("x", x, "..., in")
+    outputs, inputs = _matrix("weight", weight, "out, in").shape
+    if x.shape[-1] != inputs:
+        raise ShapeError(
+            f"x has {x.shape[-1]} features (shape {x.shape}) "
+            f"but the weight expects {inputs} (shape {weight.shape})"
+        )
+    if bias is not None:
+        checks.shaped("bias", checks.floats("bias", bias), (outputs,), "the weight's rows")
+    return gives(dense((*x.shape[:-1], outputs), x.dtype), precise=checks.flag("precise", precise))
+
+
+@Op
+def embedding(table: Any, ids: Any, dtype: Any = "float32") -> Call:
+    width = _matrix("table", table, "rows, dim").shape[1]
+    dtype = DataType.parse(dtype)
+    if not dtype.is_float:
+        raise DTypeError(f"dtype must be a float type, got {dtype}")
+    return gives(dense((*checks.indices("ids", ids).shape, width), dtype), dtype=dtype)

@@ -1,0 +1,70 @@
+"""Rules for ops that join, split and reorder."""
+
+from itertools import accumulate
+from typing import Any
+
+from treadle.layout import Layout, dense, integers
+from treadle.ops import checks
+from treadle.ops.op import Call, Op, gives
+from treadle_interfaces import DTypeError, ShapeError
+
+
+def _parts(tensors: Any) -> Layout:
+    if not isinstance(tensors, tuple) or not tensors:
+        raise DTypeError(f"tensors must be a list of at least one tensor, got {tensors!r}")
+    named = {f"tensors[{at}]": part for at, part in enumerate(tensors)}
+    checks.same_dtype(**{name: checks.tensor(name, part) for name, part in named.items()})
+    first: Layout = tensors[0]
+    return first
+
+
+@Op
+def concat(tensors: Any, axis: Any = 0) -> Call:
+    first = _parts(tensors)
+    axis = checks.axis(axis, first.shape)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for part in tensors:
+        if part.ndim != first.ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (
+            before,
+            after,
+        ):
+            raise ShapeError(f"{first.shape} and {part.shape} differ in more than axis {axis}")
+    length = sum(part.shape[axis] for part in tensors)
+    return gives(dense((*before, length, *after), first.dtype), axis=axis)
+
+
+@Op
+def stack(tensors: Any, axis: Any = 0) -> Call:
+    first = _parts(tensors)
+    axis = checks.axis(axis, first.shape, extra=1)
+    for at, part in enumerate(tensors):
+        checks.shaped(f"tensors[{at}]", part, first.shape, "tensors[0]")
+    shape = (*first.shape[:axis], len(tensors), *first.shape[axis:])
+    return gives(dense(shape, first.dtype), axis=axis)
+
+
+@Op
+def split(x: Any, sizes: Any, axis: Any = 0) -> Call:
+    axis = checks.axis(axis, checks.tensor("x", x).shape)
+    sizes = integers("", "sizes", sizes)
+    if min(sizes, default=-1) < 0 or sum(sizes) != x.shape[axis]:
+        raise ShapeError(f"sizes {sizes} must add up to {x.shape[axis]}, axis {axis} of {x.shape}")
+    pieces = zip(accumulate(sizes, initial=0), sizes, strict=False)
+    return Call(views=tuple(x.narrowed(axis, *piece) for piece in pieces), returns_tuple=True)
+
+
+@Op
+def transpose(x: Any, axis0: Any = -2, axis1: Any = -1) -> Call:
+    axes = list(range(checks.tensor("x", x).ndim))
+    first, second = checks.axis(axis0, x.shape), checks.axis(axis1, x.shape)
+    axes[first], axes[second] = second, first
+    return Call(views=((x.permuted(axes), 0),))
+
+
+@Op
+def permute(x: Any, axes: Any) -> Call:
+    checks.tensor("x", x)
+    order = [checks.axis(axis, x.shape) for axis in integers("", "axes", axes)]
+    if sorted(order) != list(range(x.ndim)):
+        raise ShapeError(f"axes {axes} must name each axis of shape {x.shape} once")
+    return Call(views=((x.permuted(order), 0),))

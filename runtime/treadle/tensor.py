@@ -1,0 +1,328 @@
+"""Tensors, quantized tensors and caches: a layout at an address, on every backend."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import host
+from treadle.layout import (
+    AnyLayout,
+    CacheLayout,
+    Layout,
+    QuantLayout,
+    axis_index,
+    dense,
+    indexed,
+    integers,
+    quantized,
+    reshaped,
+)
+from treadle.memory import Buffer
+from treadle.ops import Op, elementwise, internal, products
+from treadle_interfaces import (
+    ComputeBackend,
+    DataType,
+    Device,
+    DeviceError,
+    DeviceLike,
+    DTypeLike,
+    OutOfRangeError,
+    QuantType,
+    ShapeError,
+    ShapeLike,
+    TensorLike,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from treadle.engine import Engine
+
+L = TypeVar("L", bound=AnyLayout, covariant=True)
+
+CPU = Device("cpu")
+_DLPACK_DEVICE_TYPES = {"cpu": 1, "cuda": 2}
+
+
+class Owner:
+    """Who answers for a buffer. This base class stands for host memory with no backend."""
+
+    @property
+    def device(self) -> Device:
+        return CPU
+
+    def apply(self, op: Op, args: tuple[Any, ...]) -> Any:
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.buffer.owner is not self:
+                return arg.buffer.owner.apply(op, args)
+        if op is internal.copy:
+            return adopt(host.convert(host.view(args[0]), DataType.parse(args[1])))
+        raise DeviceError(
+            f"{op.name}: these host tensors have no backend. "
+            f"Call backend.ops.{op.name}, or move one with to_device(backend)"
+        )
+
+    def reader(self, what: str) -> Engine | None:
+        """The engine through which the host may now read, or None for plain host memory."""
+        return None
+
+    def stored_nbytes(self, layout: QuantLayout) -> int:
+        raise NotImplementedError("Only a backend holds quantized tensors.")
+
+
+HOST = Owner()
+
+
+def adopt(array: NDArray[Any]) -> Tensor:
+    """A tensor with no owner that shares an array's memory."""
+    layout, block = host.describe(array)
+    return Tensor(layout, Buffer(block, HOST), block.address)
+
+
+class Operand(Generic[L]):
+    """Anything that an op takes from device memory. The three attributes are for engines."""
+
+    __slots__ = ("address", "buffer", "layout")
+
+    def __init__(self, layout: L, buffer: Buffer, address: int) -> None:
+        self.layout, self.buffer, self.address = layout, buffer, address
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def device(self) -> Device:
+        return self.buffer.owner.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffer.block.nbytes
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.layout} on {self.device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError(f"{self!r} cannot be pickled. Send to_numpy() or to_bytes()")
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def _operator(op: Op, reflected: bool = False) -> Any:
+    def method(self: Tensor, other: Any) -> Any:
+        return self.buffer.owner.apply(op, (other, self) if reflected else (self, other))
+
+    return method
+
+
+class Tensor(Operand[Layout]):
+    """The `TensorLike` of every backend."""
+
+    __slots__ = ()
+    __array_priority__ = 1000  # So that `np.float32(2) * tensor` is the tensor's to compute.
+
+    @property
+    def dtype(self) -> DataType:
+        return self.layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.layout.ndim
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.layout.is_contiguous
+
+    def alias(self, layout: Layout, offset: int = 0) -> Self:
+        """The same memory under another layout, unchecked. For engines."""
+        return type(self)(layout, self.buffer, self.address + offset)
+
+    def view(self, start: Sequence[int], end: Sequence[int]) -> Self:
+        start, end = integers("view", "start", start), integers("view", "end", end)
+        if not len(start) == len(end) == self.ndim:
+            raise ShapeError(f"view: {start} and {end} need one index per axis of {self.shape}")
+        if not all(0 <= a <= b <= n for a, b, n in zip(start, end, self.shape, strict=True)):
+            raise OutOfRangeError(f"view: {start} to {end} is not a box within {self.shape}")
+        return self[tuple(map(slice, start, end))]
+
+    def narrow(self, axis: int, start: int, length: int) -> Self:
+        axis = axis_index("narrow", axis, self.shape)
+        start, length = integers("narrow", "start and length", (start, length))
+        if not 0 <= start <= start + length <= self.shape[axis]:
+            raise OutOfRangeError(
+                f"narrow: {length} entries from {start} are not within axis {axis} of {self.shape}"
+            )
+        return self.alias(*self.layout.narrowed(axis, start, length))
+
+    def reshape(self, shape: ShapeLike) -> Self:
+        layout, shared = reshaped(self.layout, integers("reshape", "shape", shape))
+        source: Self = self if shared else self._apply(internal.copy, self.dtype)
+        return source.alias(layout)
+
+    def __getitem__(self, index: Any) -> Self:
+        return self.alias(*indexed(self.layout, index))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Any:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise DeviceError("a tensor has no truth value. Read it first, with tolist()")
+
+    def to_dtype(self, dtype: DTypeLike) -> Self:
+        dtype = DataType.parse(dtype)
+        return self if dtype is self.dtype else self._apply(internal.copy, dtype)
+
+    def to_device(self, target: ComputeBackend | DeviceLike) -> TensorLike:
+        if not isinstance(target, Device | str):
+            if not hasattr(target, "factory"):
+                raise DeviceError(f"to_device: {target!r} is neither a backend nor a device")
+            if getattr(target, "dispatcher", None) is self.buffer.owner:
+                return self
+            return target.factory.from_tensor(self)
+        if Device(target) == self.device:
+            return self
+        if Device(target) == CPU:
+            return self.to_cpu()
+        raise DeviceError(f"to_device: to reach {target}, pass the backend that drives it")
+
+    def to_cpu(self) -> Tensor:
+        return adopt(self.to_numpy())
+
+    def to_numpy(self) -> NDArray[Any]:
+        engine = self.buffer.owner.reader("to_numpy")
+        return host.view(self).copy() if engine is None else engine.download(self)
+
+    def tolist(self) -> Any:
+        return self.to_numpy().tolist()
+
+    def _apply(self, op: Op, *args: Any) -> Self:
+        result: Self = self.buffer.owner.apply(op, (self, *args))
+        return result
+
+    __add__, __radd__ = _operator(elementwise.add), _operator(elementwise.add, True)
+    __sub__, __rsub__ = _operator(elementwise.sub), _operator(elementwise.sub, True)
+    __mul__, __rmul__ = _operator(elementwise.mul), _operator(elementwise.mul, True)
+    __truediv__, __rtruediv__ = _operator(elementwise.div), _operator(elementwise.div, True)
+
+    def __neg__(self) -> Self:
+        return self._apply(elementwise.mul, -1)
+
+    def __matmul__(self, other: TensorLike) -> Self:
+        return self._apply(products.matmul, other, False)
+
+    def _shared_array(self, what: str) -> NDArray[Any]:
+        self.buffer.owner.reader(what)
+        if self.device != CPU:
+            raise DeviceError(f"{what}: the tensor is on {self.device}. Copy it with to_numpy()")
+        array = host.view(self)
+        array.flags.writeable = not self.buffer.readonly
+        return array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._shared_array("__array__"), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        engine = self.buffer.owner.reader("__dlpack__")
+        if engine is not None and self.device != CPU:
+            return engine.export_dlpack(self, **options)
+        if self.dtype is DataType.BFLOAT16:
+            raise BufferError('DLPack cannot carry bfloat16 on the CPU. Use to_dtype("float32")')
+        return self._shared_array("__dlpack__").__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_DEVICE_TYPES[self.device.kind], self.device.index
+
+    def __repr__(self) -> str:
+        """With the values, where reading them is free and allowed."""
+        try:
+            array = self._shared_array("repr")
+        except (DeviceError, RuntimeError):
+            return super().__repr__()
+        prefix = f"{type(self).__name__}("
+        values = np.array2string(array, separator=", ", prefix=prefix, threshold=64, precision=4)
+        return f"{prefix}{values}, shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+
+class Quantized(Operand[QuantLayout]):
+    """The `QuantizedTensor` of every backend. The matrices of a stack lie one after another."""
+
+    __slots__ = ()
+
+    @property
+    def qtype(self) -> QuantType:
+        return self.layout.qtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffer.owner.stored_nbytes(self.layout)
+
+    def __getitem__(self, index: int) -> Quantized:
+        if len(self.shape) < 3 or not hasattr(index, "__index__"):
+            raise ShapeError(
+                f"index: a quantized tensor takes one integer, to pick a matrix from a stack. "
+                f"Got {index!r} for shape {self.shape}"
+            )
+        _, at = indexed(dense(self.shape[:1], DataType.UINT8), operator.index(index))
+        layout = quantized(self.shape[1:], self.qtype)
+        return Quantized(layout, self.buffer, self.address + at * (self.nbytes // self.shape[0]))
+
+    def dequantize(self) -> Tensor:
+        result: Tensor = self.buffer.owner.apply(internal.dequantize, (self,))
+        return result
+
+    def to_bytes(self) -> bytes:
+        engine = self.buffer.owner.reader("to_bytes")
+        assert engine is not None
+        return b"".join(engine.download_blocks(matrix).tobytes() for matrix in self.matrices())
+
+    def matrices(self) -> list[Quantized]:
+        if len(self.shape) == 2:
+            return [self]
+        return [matrix for at in range(self.shape[0]) for matrix in self[at].matrices()]
+
+
+class Cache(Operand[CacheLayout]):
+    """The `KVCache` of every backend."""
+
+    __slots__ = ()
+
+    @property
+    def pages(self) -> int:
+        return self.layout.pages
+
+    @property
+    def page_size(self) -> int:
+        return self.layout.page_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.layout.kv_heads
+
+    @property
+    def dim(self) -> int:
+        return self.layout.dim
+
+    @property
+    def dtype(self) -> DataType:
+        return self.layout.dtype

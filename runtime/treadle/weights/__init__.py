@@ -1,0 +1,1 @@
+"""The named store, and the files that fill it."""
