@@ -1,13 +1,23 @@
-"""Block formats in NumPy: bytes to the common form, and on to floats."""
+"""Block formats in NumPy: bytes to the common form and on to floats, and floats to bytes."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from treadle import host
+from treadle.quant.encoders import ENCODERS, PIECE
 from treadle.quant.form import Bytes, Factor
 from treadle.quant.formats import FORMATS
-from treadle_interfaces import QuantType, ShapeError
+from treadle_interfaces import DataType, InvalidArgumentError, QuantLike, QuantType, ShapeError
 
-__all__ = ["FORMATS", "dequantize", "row_nbytes"]
+__all__ = [
+    "FORMATS",
+    "dequantize",
+    "encodable",
+    "encode",
+    "nearest_format",
+    "quantize",
+    "row_nbytes",
+]
 
 
 def row_nbytes(qtype: QuantType, length: int) -> int:
@@ -45,3 +55,47 @@ def dequantize(raw: Bytes, qtype: QuantType) -> NDArray[np.float32]:
             minimum = _factor_values(form.factor, blocks.min_factors) * blocks.minimum[:, None]
             values += minimum[..., None]
     return values.reshape(-1)
+
+
+def encodable(qtype: QuantLike) -> QuantType:
+    """The format of that name, provided that Treadle can write it."""
+    qtype = QuantType.parse(qtype)
+    if qtype not in ENCODERS:
+        names = ", ".join(map(str, ENCODERS))
+        raise InvalidArgumentError(f"quantize: {qtype} can be read but not made. Use {names}")
+    return qtype
+
+
+def nearest_format(qtype: QuantType, length: int) -> QuantType | None:
+    """`qtype` if it can hold rows of this length, or else the smallest no coarser one that can."""
+    bits = FORMATS[qtype].form.bits
+    forms = {option: FORMATS[option].form for option in (qtype, *ENCODERS)}
+    able = [q for q, form in forms.items() if form.bits >= bits and length % form.block == 0]
+    return min(able, key=lambda option: forms[option].bits, default=None)
+
+
+def encode(values: NDArray[np.float32], qtype: QuantType, name: str) -> Bytes:
+    """The flat bytes for a flat piece of the tensor that errors will call `name`."""
+    try:
+        with np.errstate(all="ignore"):
+            return ENCODERS[qtype](values.reshape(-1, FORMATS[qtype].form.block)).reshape(-1)
+    except OverflowError:
+        largest = np.abs(values).max()
+        reason = ", which is too large for a float16 scale" if np.isfinite(largest) else ""
+        raise InvalidArgumentError(
+            f"quantize: {name} cannot become {qtype}, because it holds {largest:g}{reason}"
+        ) from None
+
+
+def quantize(array: ArrayLike, qtype: QuantLike, name: str = "the array") -> Bytes:
+    """An array's rows as GGUF blocks: the last axis becomes bytes. Errors call it `name`."""
+    qtype = encodable(qtype)
+    array, _ = host.as_array("quantize", array, DataType.FLOAT32)
+    if not array.ndim:
+        raise ShapeError(f"quantize: {name} is a single number, not rows")
+    blocks = np.empty((*array.shape[:-1], row_nbytes(qtype, array.shape[-1])), np.uint8)
+    source, target, step = array.reshape(-1), blocks.reshape(-1), row_nbytes(qtype, PIECE)
+    for at in range(-(-source.size // PIECE)):
+        values = host.convert(source[at * PIECE : (at + 1) * PIECE], DataType.FLOAT32)
+        target[at * step : (at + 1) * step] = encode(values, qtype, name)
+    return blocks
