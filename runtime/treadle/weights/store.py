@@ -1,51 +1,257 @@
 """The weight store of every backend."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import threading
+import traceback
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from contextlib import contextmanager
+from functools import partial
+from inspect import iscoroutinefunction
+from math import prod
+from os import PathLike
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from treadle import host
+from treadle import host, quant
 from treadle.dispatch import Dispatcher
-from treadle.jobs import Worker
-from treadle.layout import dense, quantized
-from treadle.tensor import Quantized
-from treadle_interfaces import QuantType
+from treadle.jobs import Worker, current
+from treadle.layout import Layout, QuantLayout, Shape, dense, integers, quantized
+from treadle.memory import aligned
+from treadle.process import Resident
+from treadle.quant.form import Bytes
+from treadle.tensor import Quantized, Tensor
+from treadle_interfaces import (
+    DataType,
+    DTypeError,
+    InvalidArgumentError,
+    JobCancelledError,
+    LoadProgress,
+    QuantLike,
+    QuantType,
+    ShapeError,
+    WeightNotFoundError,
+)
+
+_MAX_SUGGESTED = 2000
+"""How many names to search for a near miss. Each takes tens of microseconds."""
+
+Weight: TypeAlias = Tensor | Quantized
+Progress: TypeAlias = Callable[[LoadProgress], object]
 
 
-class Store(Mapping[str, Any]):
+class Store(Resident, Mapping[str, Any]):
+    """Implements `WeightStore`. Any thread may use it, and iterating goes over a snapshot."""
+
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
     def __init__(self, dispatcher: Dispatcher, loader: Worker) -> None:
+        super().__init__()
         self._dispatcher, self._loader = dispatcher, loader
-        self._weights: dict[str, Any] = {}
+        self._weights: dict[str, Weight] = {}
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
 
     def __getitem__(self, name: str) -> Any:
-        return self._weights[name]
+        try:
+            return self._weights[name]
+        except KeyError:
+            raise self._not_found(name) from None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
+        return iter(self._weights.copy())
 
     def __len__(self) -> int:
         return len(self._weights)
 
-    def put(self, name: str, array: Any, replace: bool = False) -> Any:
-        array, dtype = host.as_array("put", array, None)
-        weight = self._dispatcher.new_tensor("put", dense(array.shape, dtype), lasting=True)
-        self._dispatcher.engine.upload(weight, array)
-        weight.buffer.readonly, weight.buffer.label = True, name
-        self._weights[name] = weight
-        return weight
+    def __contains__(self, name: object) -> bool:
+        return name in self._weights
 
-    def put_quantized(
-        self, name: str, data: Any, qtype: Any, shape: Any, replace: bool = False
-    ) -> Quantized:
-        layout = quantized(tuple(shape), QuantType.parse(qtype))
-        buffer = self._dispatcher.reserve("put_quantized", layout, lasting=True)
-        weight = Quantized(layout, buffer, buffer.block.address)
-        blocks = np.frombuffer(data, np.uint8).reshape(shape[0], -1)
-        self._dispatcher.engine.upload_blocks(weight, 0, blocks)
-        buffer.readonly, buffer.label = True, name
-        self._weights[name] = weight
-        return weight
+    def get(self, name: str, default: Any = None, /) -> Any:
+        return self._weights.get(name, default)
+
+    def values(self) -> ValuesView[Any]:
+        return self._weights.copy().values()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self._weights.copy().items()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} weights on {self._dispatcher.device}>"
+
+    def remove(self, name: str) -> None:
+        if self._weights.pop(name, None) is None:
+            raise self._not_found(name)
 
     def clear(self) -> None:
-        self._weights.clear()
+        with self._lock:
+            self._weights.clear()
+
+    def put(
+        self, name: str, array: ArrayLike, quantize: QuantLike | None = None, replace: bool = False
+    ) -> Any:
+        array, dtype = host.as_array("put", array, None if quantize is None else DataType.FLOAT32)
+        with self._staging("put", replace) as staged:
+            if quantize is None:
+                self._reserve("put", {name: dense(array.shape, dtype)}, replace, staged)
+                self._dispatcher.engine.upload(staged[name], array)
+            else:
+                layout = _block_layout("put", name, array.shape, quant.encodable(quantize))
+                self._reserve("put", {name: layout}, replace, staged)
+                self._upload_blocks(staged[name], quant.quantize(array, layout.qtype, repr(name)))
+            return staged[name]
+
+    def put_quantized(
+        self,
+        name: str,
+        data: bytes | bytearray | memoryview | NDArray[Any],
+        qtype: QuantLike,
+        shape: Sequence[int],
+        replace: bool = False,
+    ) -> Any:
+        what = "put_quantized"
+        layout = _block_layout(what, name, integers(what, "shape", shape), QuantType.parse(qtype))
+        raw, nbytes = _as_bytes(data), quant.row_nbytes(layout.qtype, prod(layout.shape))
+        if raw.size != nbytes:
+            raise ShapeError(f"{what}: {name!r} is {layout}, or {nbytes} bytes, but got {raw.size}")
+        with self._staging(what, replace) as staged:
+            self._reserve(what, {name: layout}, replace, staged)
+            self._upload_blocks(staged[name], raw)
+            return staged[name]
+
+    async def load(
+        self,
+        path: str | PathLike[str],
+        prefix: str = "",
+        *,
+        quantize: QuantLike | None = None,
+        progress: Progress | None = None,
+        replace: bool = False,
+    ) -> dict[str, Any]:
+        qtype = None if quantize is None else quant.encodable(quantize)
+        if not isinstance(prefix, str):
+            raise DTypeError(f"load: the prefix must be a string, got {prefix!r}")
+        if progress is not None and (not callable(progress) or iscoroutinefunction(progress)):
+            raise InvalidArgumentError(f"load: progress must be a plain function, got {progress!r}")
+        # The task commits, and not the loader, so that no cancellation can arrive after the commit.
+        with self._staging("load", replace) as staged:
+            return await self._loader.call(
+                partial(self._read, path, prefix, qtype, progress, replace, staged)
+            )
+
+    def _read(
+        self,
+        path: str | PathLike[str],
+        prefix: str,
+        quantize: QuantType | None,
+        progress: Progress | None,
+        replace: bool,
+        staged: dict[str, Any],
+    ) -> dict[str, Any]:
+        from treadle.weights.model import read_model
+        from treadle.weights.transfer import loaded_layout, transfer
+
+        entries, metadata = read_model(path)
+        entries = [entry._replace(name=prefix + entry.name) for entry in entries]
+        layouts = {entry.name: loaded_layout(entry, quantize) for entry in entries}
+        self._reserve("load", layouts, replace, staged)
+        transfer(self._dispatcher.engine, entries, staged, progress)
+        for layout in dict.fromkeys(layouts.values()):
+            current.job.checkpoint()
+            self._dispatcher.engine.warm(layout)
+        return metadata
+
+    @contextmanager
+    def _staging(self, what: str, replace: bool) -> Iterator[dict[str, Any]]:
+        """Weights that join the store together on leaving, or after an error are freed at once."""
+        dispatcher = self._dispatcher
+        dispatcher.require_ready(what)
+        opened_with = dispatcher.capabilities  # Each `initialize` makes its own.
+        staged: dict[str, Any] = {}
+        try:
+            with dispatcher.watching():
+                yield staged
+            with self._lock:
+                dispatcher.require_ready(what)
+                if dispatcher.capabilities is not opened_with:
+                    raise JobCancelledError(f"{what}: the backend was shut down meanwhile")
+                self._check_names(what, staged, replace)
+                for name in staged:
+                    staged[name].buffer.readonly = True
+                self._weights.update(staged)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            staged.clear()
+
+    def _reserve(
+        self,
+        what: str,
+        layouts: Mapping[str, Layout | QuantLayout],
+        replace: bool,
+        staged: dict[str, Any],
+    ) -> None:
+        """Refuse whatever can be foreseen to fail, and only then allocate."""
+        dispatcher = self._dispatcher
+        self._check_names(what, layouts, replace)
+        for name, layout in layouts.items():
+            dispatcher.check_layout(f"{what} {name!r}", layout)
+        dispatcher.pool.require(what, sum(map(self._reserved_nbytes, layouts.values())))
+        for name, layout in layouts.items():
+            staged[name] = self._allocate(what, name, layout)
+
+    def _reserved_nbytes(self, layout: Layout | QuantLayout) -> int:
+        return aligned(self._dispatcher.stored_nbytes(layout) or 1)
+
+    def _allocate(self, what: str, name: str, layout: Layout | QuantLayout) -> Weight:
+        buffer = self._dispatcher.reserve(what, layout, lasting=True)
+        buffer.label = name
+        if isinstance(layout, QuantLayout):
+            return Quantized(layout, buffer, buffer.block.address)
+        return self._dispatcher.engine.tensor_type(layout, buffer, buffer.block.address)
+
+    def _upload_blocks(self, weight: Quantized, raw: Bytes) -> None:
+        if raw.size:
+            matrices = weight.matrices()
+            stack = raw.reshape(len(matrices), weight.shape[-2], -1)
+            for matrix, blocks in zip(matrices, stack, strict=True):
+                self._dispatcher.engine.upload_blocks(matrix, 0, blocks)
+
+    def _check_names(self, what: str, names: Iterable[str], replace: bool) -> None:
+        for name in names:
+            if not isinstance(name, str):
+                raise DTypeError(f"{what}: a weight's name must be a string, got {name!r:.80}")
+            if name in self._weights and not replace:
+                other = "a prefix" if what == "load" else "another name"
+                raise InvalidArgumentError(
+                    f"{what}: the name {name!r} is in use. Pass {other}, or replace=True"
+                )
+
+    def _not_found(self, name: object) -> WeightNotFoundError:
+        from difflib import get_close_matches
+
+        close = get_close_matches(str(name), list(self)[:_MAX_SUGGESTED], n=1)
+        hint = f". Did you mean {close[0]!r}?" if close else ""
+        return WeightNotFoundError(f"none of the {len(self)} weights is named {name!r}{hint}")
+
+
+def _block_layout(what: str, name: str, shape: Shape, qtype: QuantType) -> QuantLayout:
+    try:
+        if len(shape) < 2:
+            raise ShapeError(f"{qtype} holds matrices, or stacks of them")
+        dense(shape, DataType.UINT8)
+        quant.row_nbytes(qtype, shape[-1])
+    except ShapeError as error:
+        raise ShapeError(f"{what}: {name!r} has shape {shape}, but {error}") from None
+    return quantized(shape, qtype)
+
+
+def _as_bytes(data: Any) -> Bytes:
+    try:
+        view = memoryview(data)
+    except (TypeError, ValueError):
+        raise DTypeError(f"put_quantized: expected bytes, got {type(data).__name__}") from None
+    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
