@@ -19,6 +19,12 @@ PIECE = 1 << 17
 
 _TINY = np.finfo(np.float32).tiny
 
+_Q4_K_TRIALS = (
+    *((steps, 0.0) for steps in (15, 14, 14.3, 14.6, 15.3, 15.6, 16)),
+    *((15, 0.3), (15, -0.3), (14.6, -0.3), (15.6, 0.3)),
+)
+"""How many steps span a group's values, and how many lie from its lowest value to code 0."""
+
 
 def _halves(scales: Floats) -> Bytes:
     """`[n, 2]` bytes. Every weight counts towards a scale, so this finds the unusable ones."""
@@ -96,7 +102,7 @@ def _fit_lines(x: Floats) -> tuple[Floats, Floats]:
     mean, lowest = dot(weight, x), np.minimum(x.min(axis=0), 0)
     spread = x.max(axis=0) - lowest
     best = np.stack([np.full_like(mean, -np.inf), spread / 15, lowest])
-    for steps, margin in _TRIALS:
+    for steps, margin in _Q4_K_TRIALS:
         step = spread / np.float32(steps)
         codes = _nearest_codes(x, step, lowest + np.float32(margin) * step)
         weighted = weight * codes
@@ -109,10 +115,6 @@ def _fit_lines(x: Floats) -> tuple[Floats, Floats]:
         gain = step * (2 * (cross - low * code_mean) - step * square) + low * (2 * mean - low)
         best = np.where(gain > best[0], np.stack([gain, step, low]), best)
     return best[1], best[2]
-
-
-_TRIALS = (15, 0), (14.4, -0.3), (14.6, 0), (15, -0.3), (15, 0.3), (15.4, 0), (15.6, 0.3)
-"""How many steps span a column's values, and how many lie between its lowest and code 0."""
 
 
 def _six_bit_factors(values: Floats) -> tuple[Bytes, Bytes, Floats]:
