@@ -17,6 +17,7 @@ MAX_HEADER_BYTES = 128 << 20
 MAX_TENSORS = 1 << 20
 MAX_SHARDS = 1 << 14
 MAX_KEYS = 1 << 16
+MAX_ARRAYS = 1 << 16
 MAX_VALUES = 1 << 23
 """In all of a header's arrays together."""
 MAX_NESTING = 8

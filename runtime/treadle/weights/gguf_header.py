@@ -12,6 +12,7 @@ from treadle.jobs import current
 from treadle.layout import MAX_DIMS, Shape
 from treadle.memory import aligned
 from treadle.weights.file import (
+    MAX_ARRAYS,
     MAX_HEADER_BYTES,
     MAX_KEYS,
     MAX_NESTING,
@@ -57,7 +58,7 @@ class _Parser:
 
     def __init__(self, file: File, stream: BufferedReader) -> None:
         self._file, self._stream = file, stream
-        self._at = self._values = 0
+        self._at = self._arrays = self._values = 0
         self._end = min(file.size, MAX_HEADER_BYTES)
         self._size_code = "Q"
 
@@ -124,7 +125,9 @@ class _Parser:
 
     def _array(self, key: str, depth: int) -> list[Any]:
         kind, count = self._number("I"), self._number(self._size_code)
+        self._arrays += 1
         self._values += count
+        self._file.require_within(self._arrays, MAX_ARRAYS, "arrays")
         self._file.require_within(depth, MAX_NESTING, "levels of nested arrays")
         self._file.require_within(self._values, MAX_VALUES, "values in arrays")
         return self._items(key, kind, count, depth)

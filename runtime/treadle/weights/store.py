@@ -33,6 +33,7 @@ from treadle_interfaces import (
     WeightNotFoundError,
 )
 
+_WIDENED = {"int16": DataType.INT32, "uint16": DataType.INT32, "uint64": DataType.INT64}
 _MAX_SUGGESTED = 2000
 """How many names to search for a near miss. Each takes tens of microseconds."""
 
@@ -92,9 +93,10 @@ class Store(Resident, Mapping[str, Any]):
     def put(
         self, name: str, array: ArrayLike, quantize: QuantLike | None = None, replace: bool = False
     ) -> Any:
-        array, dtype = host.as_array("put", array, None if quantize is None else DataType.FLOAT32)
+        array, _ = host.as_array("put", array, DataType.FLOAT32)
         with self._staging("put", replace) as staged:
             if quantize is None:
+                _, dtype = host.as_array("put", array, _WIDENED.get(array.dtype.name))
                 self._reserve("put", {name: dense(array.shape, dtype)}, replace, staged)
                 self._dispatcher.engine.upload(staged[name], array)
             else:
@@ -251,7 +253,6 @@ def _block_layout(what: str, name: str, shape: Shape, qtype: QuantType) -> Quant
 
 def _as_bytes(data: Any) -> Bytes:
     try:
-        view = memoryview(data)
+        return np.ascontiguousarray(memoryview(data)).reshape(-1).view(np.uint8)
     except (TypeError, ValueError):
-        raise DTypeError(f"put_quantized: expected bytes, got {type(data).__name__}") from None
-    return np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
+        raise DTypeError(f"put_quantized: expected bytes, got {data!r:.60}") from None

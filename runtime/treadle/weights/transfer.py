@@ -32,7 +32,8 @@ def loaded_layout(entry: Entry, quantize: QuantType | None) -> Layout | QuantLay
     has_rows = len(shape) > 1 and entry.nbytes > 0
     if isinstance(kind, QuantType):
         return quantized(shape, kind) if has_rows else dense(shape, DataType.FLOAT32)
-    if quantize is not None and kind.dtype.is_float and has_rows and shape[-2] > 1:
+    # One row is a vector in disguise, and four axes are a convolution's, which callers reshape.
+    if quantize and kind.dtype.is_float and has_rows and shape[-2] > 1 and len(shape) < 4:
         qtype = quant.nearest_format(quantize, shape[-1])
         if qtype is not None:
             return quantized(shape, qtype)

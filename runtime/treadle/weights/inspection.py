@@ -1,0 +1,80 @@
+"""Looking at a model before loading it."""
+
+from dataclasses import dataclass, field
+from math import prod
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from treadle import quant
+from treadle.layout import Layout, QuantLayout
+from treadle.memory import aligned
+from treadle.quant.form import Factor
+from treadle_interfaces import DataType, QuantLike, QuantType
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One tensor, as it is in its file and as it would be in the store."""
+
+    shape: tuple[int, ...]
+    file: Path
+    file_type: str
+    """As the file spells it, such as "BF16" or "Q4_K"."""
+    file_nbytes: int
+    loads_as: DataType | QuantType
+    memory: int
+    """An estimate in bytes. A backend may pad a quantized matrix by a few rows."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What `weights.load` would store and return."""
+
+    tensors: dict[str, TensorInfo] = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)
+    parameters: int
+    file_nbytes: int
+    memory: int
+
+
+def inspect(path: str | PathLike[str], quantize: QuantLike | None = None) -> ModelInfo:
+    """Describe anything that `weights.load` takes, from its headers alone.
+
+    It blocks while it reads them, and raises what `load` would for a damaged or incomplete model.
+    """
+    from treadle.weights.model import read_model
+    from treadle.weights.transfer import loaded_layout
+
+    qtype = None if quantize is None else quant.encodable(quantize)
+    entries, metadata = read_model(path)
+    tensors = {}
+    for entry in entries:
+        layout = loaded_layout(entry, qtype)
+        tensors[entry.name] = TensorInfo(
+            shape=entry.shape,
+            file=entry.file.path,
+            file_type=entry.kind.name,
+            file_nbytes=entry.nbytes,
+            loads_as=layout.dtype if isinstance(layout, Layout) else layout.qtype,
+            memory=aligned(_estimate(layout)),
+        )
+    return ModelInfo(
+        tensors,
+        metadata,
+        parameters=sum(prod(tensor.shape) for tensor in tensors.values()),
+        file_nbytes=sum(tensor.file_nbytes for tensor in tensors.values()),
+        memory=sum(tensor.memory for tensor in tensors.values()),
+    )
+
+
+def _estimate(layout: Layout | QuantLayout) -> int:
+    """Backends hold a quantized tensor as the parts of its common form, tightly packed."""
+    if isinstance(layout, Layout):
+        return layout.nbytes
+    form = quant.FORMATS[layout.qtype].form
+    block = form.block * form.bits // 8 + 2 * (form.scale + form.minimum)
+    if form.factor is not None:
+        kinds = 2 if form.minimum and form.factor is not Factor.UINT4 else 1
+        block += kinds * form.block // form.span
+    return prod(layout.shape) // form.block * block
