@@ -1,0 +1,5 @@
+"""The CPU backend. Numba is not imported until `initialize`."""
+
+from treadle.cpu.backend import CpuBackend
+
+__all__ = ["CpuBackend"]

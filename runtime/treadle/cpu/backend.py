@@ -1,0 +1,109 @@
+"""The CPU backend's options, capabilities and engine."""
+
+from __future__ import annotations
+
+import platform
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PositiveInt
+
+from treadle.backend import Backend
+from treadle.cpu.target import TARGET
+from treadle.engine import Engine, Launch, Program
+from treadle.jobs import Job
+from treadle.layout import MAX_DIMS, AnyLayout, CacheLayout, QuantLayout
+from treadle.memory import ALIGNMENT
+from treadle.ops import PUBLIC, Call
+from treadle.options import Options
+from treadle.process import cpu_quota
+from treadle.quant import FORMATS
+from treadle.quant.form import Bytes
+from treadle.tensor import CPU, Quantized
+from treadle_interfaces import BackendCapabilities, DataType, Device, DeviceError, DeviceLike
+
+if TYPE_CHECKING:
+    from treadle.cpu.team import Team
+
+
+class CpuOptions(Options):
+    threads: PositiveInt | None = None
+    """The most threads that one op uses. The default, and the cap, is the process's CPU quota."""
+
+
+class CpuBackend(Backend):
+    def __init__(self, device: DeviceLike | None = None, **options: Any) -> None:
+        if device is not None and Device(device) != CPU:
+            raise DeviceError(f"cpu: this backend cannot drive {device}")
+        settings, quota = CpuOptions.read("cpu", **options), cpu_quota()
+        super().__init__(CpuEngine(min(settings.threads or quota, quota)), settings.memory_limit)
+
+
+class CpuEngine(Engine):
+    name = "cpu"
+    _team: Team
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._stop_team: Callable[[], object] = lambda: None
+
+    @property
+    def device_name(self) -> str:
+        return f"{TARGET.cpu} ({TARGET.isa})"
+
+    def capabilities(self) -> BackendCapabilities:
+        return BackendCapabilities(
+            supported_dtypes=frozenset(DataType),
+            supported_devices=(CPU,),
+            supported_quant_types=frozenset(FORMATS),
+            supported_ops=frozenset(PUBLIC),
+            max_tensor_dims=MAX_DIMS,
+            memory_alignment=ALIGNMENT,
+            total_memory=self.memory()[0],
+            architecture=platform.machine(),
+            extra={"batch_invariant": True, **self.status()},
+            supports_fp16=True,
+            supports_bf16=True,
+            supports_int8=True,
+            supports_flash_attention=True,
+            supports_paged_attention=True,
+            supports_graphs=True,
+        )
+
+    def status(self) -> dict[str, Any]:
+        return {"instruction_set": TARGET.isa, "threads": self.threads}
+
+    def open(self) -> None:
+        from treadle.cpu import kernels, plan, team
+
+        self._kernels, self._plans = kernels, plan
+        team.native(team.run_plan)
+        self._team = team.Team(self.threads)
+        self._stop_team = weakref.finalize(self, self._team.stop)
+        self._team.start()
+
+    def close(self) -> None:
+        self._stop_team()
+
+    def prepare(self, call: Call) -> Program:
+        plan = self._kernels.lower(call, self.threads)
+        return Program(self._plans.Executable(plan, self._team), plan.scratch_nbytes)
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
+        return partial(self._plans.linked(launches, self._team), ())
+
+    def warm(self, layout: AnyLayout) -> None:
+        self._kernels.warm(layout)
+
+    def stored_nbytes(self, layout: QuantLayout | CacheLayout) -> int:
+        if isinstance(layout, QuantLayout):
+            return self._kernels.repack.stored_nbytes(layout)
+        return super().stored_nbytes(layout) + self._kernels.cache.SLACK
+
+    def upload_blocks(self, matrix: Quantized, first_row: int, blocks: Bytes) -> None:
+        self._kernels.repack.upload(matrix, first_row, blocks)
+
+    def download_blocks(self, matrix: Quantized) -> Bytes:
+        return self._kernels.repack.download(matrix)

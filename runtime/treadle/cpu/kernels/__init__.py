@@ -1,0 +1,67 @@
+"""Each op's kernels, beside the function that plans its steps."""
+
+from functools import cache as memoized
+
+from treadle.cpu.kernels import (
+    attention,
+    cache,
+    choice,
+    elementwise,
+    lookup,
+    products,
+    repack,
+    rope,
+    rows,
+)
+from treadle.cpu.kernels.table import LOWERINGS
+from treadle.cpu.plan import Plan, Ref
+from treadle.layout import AnyLayout, Layout, QuantLayout, dense, quantized
+from treadle.ops import PUBLIC, Call
+from treadle.quant import FORMATS
+from treadle_interfaces import DataType, QuantType
+
+__all__ = [
+    "attention",
+    "cache",
+    "choice",
+    "elementwise",
+    "lookup",
+    "lower",
+    "products",
+    "repack",
+    "rope",
+    "rows",
+    "warm",
+]
+
+
+def lower(call: Call, threads: int) -> Plan:
+    layouts = [*call.inputs, *call.outputs]
+    plan = Plan(len(layouts), threads)
+    if not call.outputs or any(output.size for output in call.outputs):
+        args, outputs = call.bind(
+            Ref(slot, 0, layout, getattr(layout, "dtype", DataType.UINT8))
+            for slot, layout in enumerate(layouts, 1)
+        )
+        LOWERINGS[call.op](plan, *outputs, **args)
+    return plan
+
+
+def warm(layout: AnyLayout) -> None:
+    """Compile the products that a weight matrix will meet."""
+    if isinstance(layout, QuantLayout):
+        _warm_products(layout.qtype)
+    elif isinstance(layout, Layout) and layout.ndim == 2 and layout.dtype.is_float:
+        _warm_products(layout.dtype)
+
+
+@memoized
+def _warm_products(kind: QuantType | DataType) -> None:
+    weight: AnyLayout
+    if isinstance(kind, QuantType):
+        weight = quantized((1, FORMATS[kind].form.block), kind)
+    else:
+        weight = dense((1, 1), kind)
+    for tokens in 1, 4, 512:
+        x = dense((tokens, weight.shape[1]), DataType.FLOAT32)
+        lower(PUBLIC["linear"].check(x, weight, None, False), 1)

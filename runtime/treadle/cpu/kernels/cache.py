@@ -1,0 +1,148 @@
+"""The paged cache's layout, and `write_kv`.
+
+A page holds each head in turn, and a head holds runs of up to `LANES` tokens. A run has its keys
+as `[dim, tokens]`, so that one register meets a query with many keys, then its values as
+`[tokens, dim]`.
+"""
+
+from typing import Any, NamedTuple
+
+from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of, with_adjacent_rows
+from treadle.cpu.kernels.table import lowers
+from treadle.cpu.plan import Explain, Plan, Ref, Split, fault, part
+from treadle.cpu.vector import LANES, load, minimum, routine, scatter, store
+from treadle.layout import CacheLayout
+from treadle.ops.checks import out_of_range
+from treadle_interfaces import DataType
+
+SLACK = 256
+"""Bytes after the last page. Attention reads whole registers, and drops the lanes it overran."""
+
+BAD_SEQUENCE, BAD_POSITION, BAD_PAGE = range(3)
+_TOKENS_AT_ONCE = 2048
+
+
+class Heads(NamedTuple):
+    """Rows by token and head. Tokens are numbered across the batch, `length` to an entry."""
+
+    data: Any
+    length: int
+    batch: int
+    token: int
+    head: int
+
+
+@routine
+def head_of(x: Heads, token: int, head: int) -> Any:
+    entry, at = (0, token) if token < x.length else divmod(token, x.length)
+    return x.data + (entry * x.batch + at * x.token + head * x.head)
+
+
+def token_heads(plan: Plan, x: Ref) -> Heads:
+    """From `[tokens, heads, dim]`."""
+    x = with_adjacent_rows(plan, x)
+    return Heads(x, x.shape[0], 0, *x.strides[:2])
+
+
+def batch_heads(x: Ref) -> Heads:
+    """From `[batch, heads, seq, any]`."""
+    batch, head, token, _ = x.strides
+    return Heads(x, x.shape[2], batch, token, head)
+
+
+class Pages(NamedTuple):
+    data: Any
+    pages: int
+    heads: int
+    dim: int
+    runs: int
+    """Per page."""
+    width: int
+    """Tokens per run."""
+
+
+class Paging(NamedTuple):
+    """Where each token is."""
+
+    table: Rows
+    table_rows: int
+    capacity: int
+    sequences: Any
+    positions: Any
+
+
+def pages_of(data: Ref, layout: CacheLayout) -> Pages:
+    width = max(n for n in range(1, LANES + 1) if layout.page_size % n == 0)
+    return Pages(data, layout.pages, layout.kv_heads, layout.dim, layout.page_size // width, width)
+
+
+def paging_of(plan: Plan, cache: Pages, block_table: Ref, sequences: Ref, positions: Ref) -> Paging:
+    rows, length = block_table.shape
+    return Paging(
+        as_rows(plan, block_table, DataType.INT64),
+        rows,
+        length * cache.runs * cache.width,
+        contiguous(plan, sequences, DataType.INT64),
+        contiguous(plan, positions, DataType.INT64),
+    )
+
+
+def paging_faults(op: str, cache: Pages, paging: Paging) -> list[Explain]:
+    return [
+        lambda value: out_of_range(op, "sequence", value, -1, paging.table_rows),
+        lambda value: out_of_range(op, "position", value, 0, paging.capacity),
+        lambda value: out_of_range(op, "page", value, 0, cache.pages),
+    ]
+
+
+@routine
+def token_fault(paging: Paging, sequence: int, position: int) -> int:
+    if not -1 <= sequence < paging.table_rows:
+        return fault(BAD_SEQUENCE, sequence)
+    if sequence >= 0 and not 0 <= position < paging.capacity:
+        return fault(BAD_POSITION, position)
+    return 0
+
+
+@routine
+def run_offset(cache: Pages, page: int, head: int, run: int) -> int:
+    return ((page * cache.heads + head) * cache.runs + run) * 2 * cache.dim * cache.width
+
+
+def write_tokens(
+    chunk: int, split: Split, tokens: int, cache: Pages, paging: Paging, k: Heads, v: Heads
+) -> int:
+    dim, width = cache.dim, cache.width
+    for item in part(split, chunk):
+        batch, head = divmod(item, cache.heads)
+        for token in range(batch * _TOKENS_AT_ONCE, minimum((batch + 1) * _TOKENS_AT_ONCE, tokens)):
+            sequence, position = paging.sequences[token], paging.positions[token]
+            problem = token_fault(paging, sequence, position)
+            if problem != 0:
+                return problem
+            if sequence < 0:
+                continue
+            run, slot = divmod(position, width)
+            page = row_of(paging.table, sequence)[run // cache.runs]
+            if not 0 <= page < cache.pages:
+                return fault(BAD_PAGE, page)
+            keys = cache.data + run_offset(cache, page, head, run % cache.runs)
+            key, value = head_of(k, token, head), head_of(v, token, head)
+            for i in range(0, dim, LANES):
+                scatter(keys + (i * width + slot), width, load(key + i, dim - i), dim - i)
+                store(keys + ((width + slot) * dim + i), load(value + i, dim - i), dim - i)
+    return 0
+
+
+def write(plan: Plan, tokens: int, cache: Pages, paging: Paging, k: Heads, v: Heads) -> None:
+    items = cache.heads * -(-tokens // _TOKENS_AT_ONCE)
+    cost = min(tokens, _TOKENS_AT_ONCE) * (15 + 0.6 * cache.dim)
+    faults = paging_faults("write_kv", cache, paging)
+    plan.over(write_tokens, items, cost, tokens, cache, paging, k, v, faults=faults)
+
+
+@lowers("write_kv")
+def write_kv(plan: Plan, cache: Ref, k: Ref, v: Ref, **places: Ref) -> None:
+    pages = pages_of(cache, cache.layout)
+    paging = paging_of(plan, pages, **places)
+    write(plan, k.shape[0], pages, paging, token_heads(plan, k), token_heads(plan, v))

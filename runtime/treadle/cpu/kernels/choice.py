@@ -1,0 +1,257 @@
+"""`top_k` and `sample`. Neither sorts a whole row."""
+
+from functools import partial
+from math import inf, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.cpu.kernels.rows import position_of_largest
+from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of
+from treadle.cpu.kernels.table import lowers
+from treadle.cpu.plan import Plan, Ref, Split, fault, part
+from treadle.cpu.vector import (
+    LANES,
+    Pointer,
+    Tile,
+    bits_as,
+    exp,
+    how_many,
+    load,
+    minimum,
+    primitive,
+    routine,
+    store,
+    to,
+    total,
+    where,
+    zeros,
+)
+from treadle.ops.checks import out_of_range
+from treadle.ops.choice import GOLDEN, MIX_ROUNDS, SETTINGS, bad_setting
+from treadle_interfaces import DataType
+
+_LAST_INDEX = 2**32 - 1
+_BAD_HISTORY = len(SETTINGS)
+
+
+@primitive
+def _rank(x: Tile) -> Any:
+    """An int32 that orders as `x` does, with NaN highest and the two zeros equal."""
+    bits = (x + 0.0).bits_as("int32")
+    return where(x != x, 2**31 - 1, where(bits < 0, bits ^ 2**31 - 1, bits))
+
+
+@routine
+def _key(x: Pointer, index: int) -> Any:
+    """Unique within a row, and higher for the better candidate."""
+    return to("int64", _rank(x[index])) << 32 | _LAST_INDEX - index
+
+
+@routine
+def _replace_least(heap: Pointer, size: int, key: int) -> None:
+    at = 0
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size and heap[child + 1] < heap[child]:
+            child += 1
+        if heap[child] >= key:
+            break
+        heap[at], at = heap[child], child
+    heap[at] = key
+
+
+@routine
+def _keep_best(x: Pointer, n: int, heap: Pointer, k: int) -> None:
+    """Fill a heap with the keys of the best `k` values, the least of them first."""
+    for at in range(k):
+        heap[at] = -(2**63 - 1)
+    for i in range(0, n, LANES):
+        if how_many(_rank(load(x + i, n - i)) > heap[0] >> 32) > 0:
+            for index in range(i, minimum(i + LANES, n)):
+                key = _key(x, index)
+                if key > heap[0]:
+                    _replace_least(heap, k, key)
+
+
+def top_k_rows(
+    chunk: int, split: Split, n: int, x: Rows, k: int, values: Pointer, indices: Pointer
+) -> None:
+    for row in part(split, chunk):
+        source, heap = row_of(x, row), indices + row * k
+        _keep_best(source, n, heap, k)
+        for size in range(k - 1, -1, -1):
+            index = minimum(_LAST_INDEX - (heap[0] & _LAST_INDEX), n - 1)
+            _replace_least(heap, size, heap[size])
+            heap[size], values[row * k + size] = index, source[index]
+
+
+@lowers("top_k")
+def top_k(plan: Plan, values: Ref, indices: Ref, x: Ref, k: int) -> None:
+    rows, n = prod(x.shape[:-1]), x.shape[-1]
+    plan.over(top_k_rows, rows, 0.1 * n + 150 * k, n, as_rows(plan, x), k, values, indices)
+
+
+class Settings(NamedTuple):
+    seeds: Rows
+    positions: Rows
+    temperature: Rows
+    top_k: Rows
+    top_p: Rows
+    repetition_penalty: Rows
+
+
+@primitive
+def _uniform(seed: Any, position: Any) -> Any:
+    def mix(x: Tile) -> Tile:
+        for shift, factor in MIX_ROUNDS:
+            x = (x ^ x >> shift) * factor
+        return x
+
+    return (mix(mix(seed + GOLDEN) + (position + 1) * GOLDEN) >> 11).to("float64") * 2.0**-53
+
+
+@routine
+def _mass_above(weights: Pointer, n: int, level: float) -> Any:
+    sums = zeros("float64")
+    for start in range(0, n, 64 * LANES):  # Short enough for float32 to add up well.
+        piece = zeros("float32")
+        for i in range(start, minimum(start + 64 * LANES, n), LANES):
+            value = load(weights + i, n - i)
+            piece += where(value > level, value, 0)
+        sums += piece
+    return total(sums)
+
+
+@routine
+def _drop(x: Pointer, n: int, level: float, ties: int, dropped: float) -> None:
+    """Keep the values above `level`, and the first `ties` that equal it."""
+    for i in range(0, n, LANES):
+        value = load(x + i, n - i)
+        store(x + i, where(value < level, dropped, value), n - i)
+        if how_many(value == level) > 0:
+            for index in range(i, minimum(i + LANES, n)):
+                if x[index] == level:
+                    x[index], ties = level if ties > 0 else dropped, ties - 1
+
+
+@routine
+def _keep_top_k(logits: Pointer, n: int, heap: Pointer, k: int) -> None:
+    _keep_best(logits, n, heap, k)
+    ties = 0
+    for at in range(k):
+        ties += heap[at] >> 32 == heap[0] >> 32
+    _drop(logits, n, logits[_LAST_INDEX - (heap[0] & _LAST_INDEX)], ties, -inf)
+
+
+@routine
+def _keep_top_p(weights: Pointer, n: int, share: float) -> None:
+    """Bisect for the least weight that is still needed. Weights from 0 to 1 order as their bits."""
+    needed = share * _mass_above(weights, n, 0.0)
+    low, high = 0, 0x3F800000
+    while low < high:
+        middle = (low + high) // 2
+        if _mass_above(weights, n, bits_as("float32", to("int32", middle))) < needed:
+            high = middle
+        else:
+            low = middle + 1
+    level = bits_as("float32", to("int32", high))
+    copies = minimum((needed - _mass_above(weights, n, level)) / level, n)
+    whole = to("int64", copies)
+    _drop(weights, n, level, whole + (whole < copies or whole == 0), 0.0)
+
+
+@routine
+def _draw(weights: Pointer, n: int, uniform: float, fallback: int) -> int:
+    left = uniform * _mass_above(weights, n, 0.0)
+    for i in range(0, n, LANES):
+        mass = total(to("float64", load(weights + i, n - i)))
+        if mass > left:
+            for index in range(i, minimum(i + LANES, n)):
+                left -= weights[index]
+                if left < 0:
+                    return index
+        else:
+            left -= mass
+    return fallback  # Rounding left a sliver past the last token.
+
+
+def sample_rows(
+    chunk: int,
+    split: Split,
+    n: int,
+    logits: Rows,
+    settings: Settings,
+    history: Rows,
+    history_length: int,
+    scratch: Pointer,
+    heaps: Rows,
+    out: Pointer,
+) -> int:
+    for row in part(split, chunk):
+        temperature, k = row_of(settings.temperature, row)[0], row_of(settings.top_k, row)[0]
+        share, penalty = row_of(settings.top_p, row)[0], row_of(settings.repetition_penalty, row)[0]
+        valid = 0 <= temperature < inf, k >= 0, 0 <= share <= 1, 0 < penalty < inf
+        for setting in range(len(valid)):
+            if not valid[setting]:
+                return fault(setting, row)
+
+        source, work = row_of(logits, row), scratch + chunk * n
+        for i in range(0, n, LANES):
+            store(work + i, load(source + i, n - i), n - i)
+        for at in range(history_length):
+            seen = row_of(history, row)[at]
+            if not -1 <= seen < n:
+                return fault(_BAD_HISTORY, seen)
+            if seen >= 0:
+                work[seen] = source[seen] / penalty if source[seen] > 0 else source[seen] * penalty
+
+        out[row] = best = position_of_largest(work, n)
+        peak = work[best]
+        if temperature > 0 and -inf < peak < inf:
+            if 0 < k < n:
+                _keep_top_k(work, n, row_of(heaps, chunk), minimum(k, heaps.stride))
+            for i in range(0, n, LANES):
+                store(work + i, exp((load(work + i, n - i) - peak) / temperature), n - i)
+            if share < 1:
+                _keep_top_p(work, n, share)
+            uniform = _uniform(row_of(settings.seeds, row)[0], row_of(settings.positions, row)[0])
+            out[row] = _draw(work, n, uniform, best)
+    return 0
+
+
+def _per_row(plan: Plan, name: str, value: Ref | float) -> Rows:
+    dtype = DataType.INT64 if name in ("seeds", "positions", "top_k") else DataType.FLOAT32
+    if isinstance(value, Ref):
+        return Rows(contiguous(plan, value, dtype), int(value.layout.size > 1))
+    if dtype.is_float and value:
+        bounds = np.finfo(np.float32)
+        value = min(max(value, float(bounds.tiny)), float(bounds.max))
+    return Rows(plan.constant(value, dtype), 0)
+
+
+@lowers("sample")
+def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any) -> None:
+    rows, n = logits.shape
+    settings = Settings(**{name: _per_row(plan, name, value) for name, value in given.items()})
+    history = history or plan.scratch((rows, 0), DataType.INT64)
+    each = plan.share(rows, 1.5 * n)
+    chunks = -(-rows // each)
+    heap_size = n if isinstance(given["top_k"], Ref) else min(n, given["top_k"])
+    plan.step(
+        sample_rows,
+        chunks,
+        Split(rows, each),
+        n,
+        as_rows(plan, logits),
+        settings,
+        as_rows(plan, history, DataType.INT64),
+        history.shape[1],
+        plan.scratch((chunks, n)),
+        Rows(plan.scratch((chunks, heap_size), DataType.INT64), heap_size),
+        out,
+        faults=[
+            *(partial(bad_setting, name) for name in SETTINGS),
+            lambda token: out_of_range("sample", "history id", token, -1, n),
+        ],
+    )

@@ -1,0 +1,102 @@
+"""Elementwise formulas, and the ops that only copy."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from treadle.cpu import vector
+from treadle.cpu.kernels.strided import elementwise, same
+from treadle.cpu.kernels.table import lowers
+from treadle.cpu.plan import Plan, Ref
+from treadle.cpu.vector import Tile, maximum, normal_cdf, primitive, times_sigmoid
+from treadle.layout import indexed
+from treadle_interfaces import Scalar
+
+_CHEAP, _COSTLY = 0.1, 0.3
+
+
+@primitive
+def add(a: Tile, b: Tile) -> Tile:
+    return a + b
+
+
+@primitive
+def sub(a: Tile, b: Tile) -> Tile:
+    return a - b
+
+
+@primitive
+def mul(a: Tile, b: Tile) -> Tile:
+    return a * b
+
+
+@primitive
+def div(a: Tile, b: Tile) -> Tile:
+    return a / b
+
+
+@primitive
+def relu(x: Tile) -> Any:
+    return maximum(x, 0)
+
+
+@primitive
+def silu(x: Tile) -> Tile:
+    return times_sigmoid(x, x)
+
+
+@primitive
+def silu_mul(gate: Tile, up: Tile) -> Tile:
+    return silu(gate) * up
+
+
+@primitive
+def gelu_exact(x: Tile) -> Any:
+    return maximum(x, -3e38) * normal_cdf(x)
+
+
+@primitive
+def gelu_tanh(x: Tile) -> Tile:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+    return times_sigmoid(x, x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+
+
+def _lower_formula(formula: Callable[..., Any], cost: float) -> None:
+    @lowers(formula.__name__)
+    def lower(plan: Plan, out: Ref, **inputs: Ref | Scalar) -> None:
+        elementwise(plan, formula, out, *inputs.values(), cost=cost)
+
+
+for _formula in add, sub, mul, div, relu, vector.where:
+    _lower_formula(_formula, _CHEAP)
+for _formula in vector.exp, vector.sqrt, vector.tanh, silu, silu_mul:
+    _lower_formula(_formula, _COSTLY)
+
+
+@lowers("gelu")
+def gelu(plan: Plan, out: Ref, x: Ref, approximate: str) -> None:
+    elementwise(plan, gelu_tanh if approximate == "tanh" else gelu_exact, out, x, cost=_COSTLY)
+
+
+@lowers("copy")
+def copy(plan: Plan, out: Ref, x: Ref, **_: object) -> None:
+    elementwise(plan, same, out, x)
+
+
+@lowers("full")
+def full(plan: Plan, out: Ref, value: Scalar, **_: object) -> None:
+    elementwise(plan, same, out, value)
+
+
+@lowers("concat")
+def concat(plan: Plan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
+    start = 0
+    for piece in tensors:
+        copy(plan, out.viewed(*out.layout.narrowed(axis, start, piece.shape[axis])), piece)
+        start += piece.shape[axis]
+
+
+@lowers("stack")
+def stack(plan: Plan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
+    for at, piece in enumerate(tensors):
+        copy(plan, out.viewed(*indexed(out.layout, (*[slice(None)] * axis, at))), piece)

@@ -1,0 +1,130 @@
+"""Products of rounded activations and quantized panels.
+
+Integer sums are exact, and each output adds its groups in column order, so a row's result is
+the same in any tile.
+"""
+
+from typing import Any, NamedTuple
+
+from treadle.cpu.kernels import panels
+from treadle.cpu.kernels.panels import COLUMNS, GROUP, PANEL_ROWS, Packing
+from treadle.cpu.kernels.repack import packing_of, panel_nbytes
+from treadle.cpu.kernels.rounding import (
+    FIRST_HALF,
+    QUADS,
+    STEP,
+    STREAM_HEADER,
+    SUM,
+    TOKEN_CELLS,
+    Tokens,
+    rounded,
+)
+from treadle.cpu.kernels.strided import Rows, row_of
+from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.target import TARGET
+from treadle.cpu.vector import (
+    Pointer,
+    Tile,
+    fma,
+    minimum,
+    pointer_to,
+    prefetch,
+    primitive,
+    spread,
+    store_tile,
+    zeros,
+)
+from treadle.cpu.vector.integers import code_bias, dot_bytes
+
+PREFETCH_DISTANCE = 4096
+_TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
+_STREAM_BYTES = 256 << 10
+"""How much of the activations should stay in the second-level cache while panels go by."""
+
+
+class Sizes(NamedTuple):
+    tokens: int
+    outputs: int
+    panels: int
+    tiles: int
+    tiles_at_once: int
+
+
+@primitive
+def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x: Pointer) -> Tile:
+    """The weights of one group times an entry's codes."""
+    product, quads = None, QUADS // packing.spans
+    for span in range(packing.spans):
+        sums = spread(
+            x + (SUM if packing.spans == 1 else FIRST_HALF + span), tile.count, TOKEN_CELLS
+        )
+        terms = (
+            (
+                panels.quad_codes(packing, panel, group, quad),
+                spread(x + quad, tile.count, TOKEN_CELLS),
+            )
+            for quad in range(span * quads, (span + 1) * quads)
+        )
+        # Starting from the codes' sum takes the weights' zero point out for free.
+        start = sums * (packing.zero - code_bias(packing.largest))
+        dots = dot_bytes(start, terms, packing.largest).to("float32")
+        scales = panels.scales(packing, panel, group, span)
+        product = dots * scales if product is None else fma(dots, scales, product)
+        if packing.has_minimum:
+            # Sum the codes, not the inputs: the rounding error then cancels against the minimum.
+            product = fma(
+                -panels.minimums(packing, panel, group, span), sums.to("float32"), product
+            )
+    assert product is not None
+    return product
+
+
+def quantized_product(
+    chunk: int,
+    split: Split,
+    packing: Packing,
+    tile: Tokens,
+    sizes: Sizes,
+    weights: Rows,
+    streams: Rows,
+    out: Pointer,
+) -> None:
+    for item in part(split, chunk):
+        batch, index = (0, item) if item < sizes.panels else divmod(item, sizes.panels)
+        panel, first = row_of(weights, index), batch * sizes.tiles_at_once
+        for stream in range(first, minimum(first + sizes.tiles_at_once, sizes.tiles)):
+            x: Any = row_of(streams, stream) + STREAM_HEADER
+            sums = zeros("float32", tile.count, COLUMNS)
+            for _ in range(row_of(streams, stream)[0]):
+                group = x[tile.group_at]
+                if stream == first:
+                    ahead = panels.group_start(packing, panel, group) + PREFETCH_DISTANCE
+                    prefetch(ahead, packing.group_lines)
+                steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
+                sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
+                x += tile.entry_cells
+            top, left = stream * tile.count, index * PANEL_ROWS
+            target = out + (top * sizes.outputs + left)
+            store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
+
+
+def _tile(tokens: int) -> Tokens:
+    """The height that wastes least. Unpacking the weights costs about as much as one token."""
+    heights = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
+    return Tokens(min(heights, key=lambda height: -(-tokens // height) * (height + 1.5)))
+
+
+def product(plan: Plan, out: Ref, streams: Rows, tokens: int, weight: Ref) -> None:
+    (outputs, inputs), tile = weight.shape, _tile(tokens)
+    tiles, count = -(-tokens // tile.count), -(-outputs // PANEL_ROWS)
+    fitting = max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
+    batches = -(-tiles // fitting)
+    sizes = Sizes(tokens, outputs, count, tiles, -(-tiles // batches))
+    weights = Rows(weight, panel_nbytes(weight.layout))
+    cost = weights.stride / 25 + sizes.tiles_at_once * tile.count * inputs * PANEL_ROWS / 250
+    args = packing_of(weight.layout.qtype), tile, sizes, weights, streams, out
+    plan.over(quantized_product, batches * count, 10 + cost, *args)
+
+
+def prepare(plan: Plan, x: Ref, tokens: int, precise: bool) -> Rows:
+    return rounded(plan, x, tokens, _tile(tokens), precise)

@@ -1,0 +1,131 @@
+"""Activations rounded to int8, for products with quantized weights.
+
+A tile of tokens becomes a stream of entries. An entry covers one group of 32 columns: each
+token's codes, its step, and the sums of its codes. Where rounding loses too much of a token's
+group, a further entry for the same group holds what was lost; the other tokens' steps are 0
+there, so their results do not change.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.cpu.kernels.panels import GROUP
+from treadle.cpu.kernels.strided import Rows, as_rows, row_of
+from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.vector import (
+    LANES,
+    ROUNDER,
+    Pointer,
+    Static,
+    bits_as,
+    fma,
+    halves,
+    how_many,
+    largest,
+    load_row,
+    minimum,
+    pointer_to,
+    routine,
+    store_tile,
+    to,
+    total,
+)
+from treadle.memory import aligned
+from treadle_interfaces import DataType
+
+REGISTERS = GROUP // LANES
+MOST_PASSES = 4
+"""Each pass gains 8 bits, so four reach past float32's own precision."""
+OUTLIER = 12
+"""A group gets a second pass if its largest magnitude is this many times its mean."""
+
+# The 32-bit cells of one token in an entry. The sums are negated.
+QUADS = GROUP // 4
+STEP, SUM, FIRST_HALF, SECOND_HALF, TOKEN_CELLS = range(QUADS, QUADS + 5)
+STREAM_HEADER = 16
+
+
+@dataclass(frozen=True)
+class Tokens(Static):
+    """How many tokens make a tile. An entry has their cells, and then its group's number."""
+
+    count: int
+
+    @property
+    def group_at(self) -> int:
+        return self.count * TOKEN_CELLS
+
+    @property
+    def entry_cells(self) -> int:
+        return self.group_at + 1
+
+
+@routine
+def _round(values: Any, peak: float, cells: Pointer) -> Any:
+    """Fill one token's cells, and return the codes."""
+    inverse = to("float32", minimum(127 / peak, 1e37))
+    scaled = values * inverse
+    shifted = scaled + ROUNDER
+    codes = shifted - ROUNDER
+    store_tile(pointer_to("int8", cells), bits_as("int32", shifted), 0)
+    # The step that fits best by least squares. NaN or inf in the group makes it NaN.
+    energy = total(codes * codes)
+    pointer_to("float32", cells)[STEP] = (
+        0 if energy == 0 else total(scaled * codes) / (energy * inverse)
+    )
+    whole = bits_as("int32", to("float32", ROUNDER)) - bits_as("int32", shifted)
+    cells[FIRST_HALF], cells[SECOND_HALF] = total(halves(whole, 0)), total(halves(whole, 1))
+    cells[SUM] = cells[FIRST_HALF] + cells[SECOND_HALF]
+    return codes
+
+
+@routine
+def _open_entry(tile: Tokens, entry: Pointer, group: int) -> None:
+    entry[tile.group_at] = group
+    for token in range(tile.count):
+        entry[token * TOKEN_CELLS + STEP] = 0
+
+
+def round_tiles(
+    chunk: int,
+    split: Split,
+    tile: Tokens,
+    x: Rows,
+    tokens: int,
+    groups: int,
+    precise: int,
+    streams: Rows,
+) -> None:
+    for index in part(split, chunk):
+        stream, entries = row_of(streams, index), 0
+        for group in range(groups):
+            first, opened = stream + (STREAM_HEADER + entries * tile.entry_cells), 1
+            _open_entry(tile, first, group)
+            for token in range(minimum(tile.count, tokens - index * tile.count)):
+                values = load_row(row_of(x, index * tile.count + token) + group * GROUP, REGISTERS)
+                cells, peak = first + token * TOKEN_CELLS, largest(abs(values))
+                codes = _round(values, peak, cells)
+                erased, present = (codes == 0) & (values != 0), how_many(values != 0)
+                again = precise != 0 or peak * (GROUP / OUTLIER) > total(abs(values))
+                passes = 1
+                while (again or 2 * how_many(erased) > present) and passes < MOST_PASSES:
+                    if passes == opened:
+                        _open_entry(tile, first + opened * tile.entry_cells, group)
+                        opened += 1
+                    values = fma(codes, -pointer_to("float32", cells)[STEP], values)
+                    cells += tile.entry_cells
+                    codes = _round(values, largest(abs(values)), cells)
+                    erased, again, passes = erased & (codes == 0), False, passes + 1
+            entries += opened
+        stream[0] = entries
+
+
+def rounded(plan: Plan, x: Ref, tokens: int, tile: Tokens, precise: bool) -> Rows:
+    """Plan the rounding, as the plan's prelude, and return each tile's stream."""
+    groups, tiles = x.shape[-1] // GROUP, -(-tokens // tile.count)
+    stride = aligned(STREAM_HEADER + MOST_PASSES * groups * tile.entry_cells, 16)
+    streams = Rows(plan.scratch((tiles, stride), DataType.INT32), stride)
+    args = tile, as_rows(plan, x), tokens, groups, precise, streams
+    plan.over(round_tiles, tiles, 10 * groups * tile.count, *args)
+    plan.prelude = (tile, precise), len(plan.steps)
+    return streams

@@ -1,0 +1,82 @@
+"""Elementary functions of float32 tiles, good to a few units in the last place."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle.cpu.vector.bridge import primitive
+from treadle.cpu.vector.lanes import fma, maximum, minimum
+from treadle.cpu.vector.tile import Tile, select
+
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a small float32 to an integer, and leaves that integer in the low bits."""
+
+_LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
+
+
+def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
+    result = Tile.of(float(coefficients[-1]))
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, float(coefficient))
+    return result
+
+
+@primitive
+def exp(x: Any) -> Any:
+    """Results below 1e-37 become 0."""
+    x = minimum(Tile.of(x, "float32"), 89.0)
+    shifted = fma(x, 1 / math.log(2), ROUNDER)
+    power = shifted - ROUNDER
+    rest = fma(power, _LN2_HIGH - math.log(2), fma(power, -_LN2_HIGH, x))
+    # Twice the series times half the power, because 2**128 is not a float32.
+    series = _polynomial(rest, [2 / math.factorial(n) for n in range(7)])
+    half_power = (shifted.bits_as("int32") + 126 << 23).bits_as("float32")
+    return select(x < -86.0, 0.0, series * half_power)
+
+
+@primitive
+def tanh(x: Tile) -> Tile:
+    near_zero = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return select(abs(x) < 0.25, near_zero, 1 - 2 / (exp(x + x) + 1))
+
+
+@primitive
+def times_sigmoid(x: Tile, of: Tile) -> Tile:
+    """`x * sigmoid(of)`, which is 0 when both are -inf."""
+    result: Tile = maximum(x, -3e38) / (exp(-of) + 1)
+    return result
+
+
+@primitive
+def normal_cdf(x: Tile) -> Tile:
+    # The tail is exp(-x**2 / 2) * t * p(t) for t = 1 / (1 + |x| / 4), and p is nearly a polynomial.
+    def smooth_part(ts: Any) -> Any:
+        zs = (1 / ts - 1) * 4 / math.sqrt(2)
+        return np.array([math.erfc(z) * math.exp(z * z) / 2 for z in zs]) / ts
+
+    fit = np.polynomial.Chebyshev.interpolate(smooth_part, 9, domain=[0.2, 1])
+    t = 1 / fma(abs(x), 0.25, 1.0)
+    centred = fit.convert(domain=[-0.4, 1.6], kind=np.polynomial.Polynomial)
+    tail = exp(x * x * -0.5) * t * _polynomial(t - 0.6, list(centred.coef))
+    return select(x < 0, tail, 1 - tail)
+
+
+def _half_angle(turns: Tile, odd: bool) -> Tile:
+    """The sine or cosine of half of an angle given in float64 turns."""
+    half = ((turns - (turns + 1.5 * 2**52 - 1.5 * 2**52)) * math.pi).to("float32")
+    terms = [(-1) ** n / math.factorial(2 * n + odd) for n in range(7)]
+    series = _polynomial(half * half, terms)
+    return half * series if odd else series
+
+
+@primitive
+def sin_turns(turns: Tile) -> Tile:
+    return _half_angle(turns, True) * _half_angle(turns, False) * 2
+
+
+@primitive
+def cos_turns(turns: Tile) -> Tile:
+    sine, cosine = _half_angle(turns, True), _half_angle(turns, False)
+    return (cosine - sine) * (cosine + sine)

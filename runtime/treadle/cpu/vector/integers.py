@@ -1,0 +1,99 @@
+"""Byte products and table lookups: the primitives that differ between instruction sets."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from llvmlite import ir
+
+from treadle.cpu.target import TARGET
+from treadle.cpu.vector.tile import I8, I16, I32, LANES, Tile, combine, constant, emit, intrinsic
+
+_BYTES, _HALVES, _WORDS = (ir.VectorType(of, LANES * 32 // of.width) for of in (I8, I16, I32))
+_WIDTH = str(32 * LANES)
+
+
+def code_bias(largest: int) -> int:
+    """What `dot_bytes` subtracts from codes up to `largest`: only VNNI takes them all unsigned."""
+    return 128 if largest > 127 and not TARGET.isa.endswith("vnni") else 0
+
+
+def _as_bytes(register: ir.Value) -> ir.Value:
+    return emit().bitcast(register, _BYTES)
+
+
+def _x86(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    family = f"x86.avx512.{name}.512" if LANES == 16 else f"x86.avx2.{name}"
+    return intrinsic(family, result, *args)
+
+
+def _dot4(total: ir.Value, codes: ir.Value, values: ir.Value) -> ir.Value:
+    if TARGET.isa.endswith("vnni"):
+        args = total, _as_bytes(codes), _as_bytes(values)
+        return intrinsic(f"x86.avx512.vpdpbusd.{_WIDTH}", _WORDS, *args)
+    if TARGET.isa == "arm-dotprod":
+        args = total, _as_bytes(codes), _as_bytes(values)
+        return intrinsic("aarch64.neon.sdot", _WORDS, *args, of=[_WORDS, _BYTES])
+    # Two signed bytes' products at a time, in 16-bit lanes, which every vector unit multiplies.
+    builder, eight, sixteen = emit(), constant(_HALVES, 8), constant(_WORDS, 16)
+    halves = [builder.bitcast(register, _HALVES) for register in (codes, values)]
+    even = builder.mul(*(builder.ashr(builder.shl(half, eight), eight) for half in halves))
+    odd = builder.mul(*(builder.ashr(half, eight) for half in halves))
+    pairs = builder.bitcast(builder.add(even, odd), _WORDS)
+    sums = builder.ashr(builder.shl(pairs, sixteen), sixteen), builder.ashr(pairs, sixteen)
+    return reduce(builder.add, sums, total)
+
+
+def _pair_sums(codes: ir.Value, values: ir.Value, signed: bool) -> ir.Value:
+    builder, codes, values = emit(), _as_bytes(codes), _as_bytes(values)
+    if signed:  # The instruction wants one side unsigned, so move the codes' signs across.
+        if LANES == 16:
+            negative = builder.icmp_signed("<", codes, _BYTES(None))
+            values = builder.select(negative, builder.neg(values), values)
+        else:
+            values = _x86("psign.b", _BYTES, values, codes)
+        codes = intrinsic("abs", _BYTES, codes, ir.IntType(1)(0), of=[_BYTES])
+    return _x86("pmaddubs.w" if LANES == 16 else "pmadd.ub.sw", _HALVES, codes, values)
+
+
+def dot_bytes(total: Tile, terms: Iterable[tuple[Tile, Tile]], largest: int) -> Tile:
+    """Add to each lane the products of its 4 codes, less `code_bias`, and 4 values in ±127."""
+    bias = code_bias(largest)
+    terms = ((codes ^ 0x80808080 if bias else codes, values) for codes, values in terms)
+    if TARGET.isa not in ("avx2", "avx512"):
+        for codes, values in terms:
+            total = combine("int32", _dot4, total, codes, values)
+        return total
+
+    def widened(pairs: ir.Value) -> ir.Value:
+        return _x86("pmaddw.d" if LANES == 16 else "pmadd.wd", _WORDS, pairs, constant(_HALVES, 1))
+
+    # Stay in 16 bits for as many terms as cannot overflow them.
+    room, held, count = 32767 // (2 * 127 * (bias or largest)), None, 0
+    for codes, values in terms:
+        pairs = combine("int32", lambda c, v: _pair_sums(c, v, bool(bias)), codes, values)
+        held, count = (
+            pairs if held is None else combine("int32", emit().add, held, pairs),
+            count + 1,
+        )
+        if count == room:
+            total, held, count = total + held.each("int32", widened), None, 0
+    return total if held is None else total + held.each("int32", widened)
+
+
+def look_up_bytes(table: Sequence[int], codes: Tile) -> Tile:
+    """Replace each byte, which is below 16, by its entry."""
+
+    def look_up(register: ir.Value) -> ir.Value:
+        args = constant(_BYTES, list(table) * (LANES // 4)), _as_bytes(register)
+        if TARGET.isa == "arm-dotprod":
+            found = intrinsic("aarch64.neon.tbl1", _BYTES, *args, of=[_BYTES])
+        elif TARGET.isa != "portable":
+            found = _x86("pshuf.b", _BYTES, *args)
+        else:
+            found = _BYTES(None)
+            for code, entry in enumerate(table):
+                matches = emit().icmp_signed("==", args[1], constant(_BYTES, code))
+                found = emit().select(matches, constant(_BYTES, entry), found)
+        return emit().bitcast(found, _WORDS)
+
+    return codes.each("int32", look_up)
