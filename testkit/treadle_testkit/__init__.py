@@ -1,0 +1,39 @@
+"""Test GPU serving code on a laptop: a mock backend, mock tensors, and helpers.
+
+Names load on first use, because pytest imports this package for its plugin in every project.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from treadle_testkit.backend import MockBackend, StandIn
+    from treadle_testkit.calls import CallLog, CallRecord
+    from treadle_testkit.gpus import GPUS
+    from treadle_testkit.helpers import assert_close, no_leaks, random_quantized
+    from treadle_testkit.script import Gate, Script
+    from treadle_testkit.tensor import MockTensor, MockTensorFactory
+
+__all__ = [
+    "GPUS",
+    "CallLog",
+    "CallRecord",
+    "Gate",
+    "MockBackend",
+    "MockTensor",
+    "MockTensorFactory",
+    "Script",
+    "StandIn",
+    "assert_close",
+    "no_leaks",
+    "random_quantized",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for part in "calls", "gpus", "helpers", "script", "tensor", "backend":
+            module = import_module(f"{__name__}.{part}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

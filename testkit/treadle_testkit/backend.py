@@ -1,0 +1,152 @@
+"""The mock backend: the runtime's own rules, lifecycle and accounting, on a scriptable device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from treadle.backend import Backend
+from treadle.engine import Launch, Operands
+from treadle.jobs import Job
+from treadle.ops import Call
+from treadle.quant.form import Bytes
+from treadle.tensor import Quantized, Tensor
+from treadle_interfaces import (
+    BackendCapabilities,
+    BackendUnavailableError,
+    Device,
+    DeviceLike,
+    ShapeError,
+)
+from treadle_testkit import gpus
+from treadle_testkit.calls import CallLog, CallRecord
+from treadle_testkit.engine import NumpyEngine
+from treadle_testkit.script import Script
+from treadle_testkit.tensor import MockTensor, PoisoningFactory
+
+
+class MockEngine(NumpyEngine):
+    """Logs each call, and lets the script act on it, before carrying it out."""
+
+    tensor_type = MockTensor
+    calls: CallLog
+    script: Script
+    gpu: gpus.Gpu
+    unavailable: str | None = None
+
+    @property
+    def device_name(self) -> str:
+        return f"{self.gpu.name if self.device.kind == 'cuda' else 'CPU'} (mock)"
+
+    def _begin(self, *details: Any) -> tuple[ArrayLike, ...] | None:
+        record = CallRecord.of(*details)
+        self.calls.add(record)
+        return self.script.play(record)
+
+    def capabilities(self) -> BackendCapabilities:
+        if self.unavailable is not None:
+            raise BackendUnavailableError(f"{self.name}: {self.unavailable}")
+        return super().capabilities()
+
+    def open(self) -> None:
+        self._begin("initialize")
+
+    def close(self) -> None:
+        self._begin("shutdown")
+
+    def synchronize(self) -> None:
+        self._begin("synchronize")
+
+    def run(self, call: Call, operands: Operands, job: Job) -> None:
+        args, outputs = call.bind(operands)
+        fixed = self._begin(call.op, operands[: len(operands) - len(outputs)], args)
+        if fixed is None:
+            super().run(call, operands, job)
+            return
+        try:
+            self.store(outputs, fixed)
+        except ValueError:
+            raise ShapeError(
+                f"{call.op}: the scripted results, of shapes {[np.shape(x) for x in fixed]}, "
+                f"do not fit {list(call.outputs)}"
+            ) from None
+
+    def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
+        linked = super().link(launches)
+
+        def replay(job: Job) -> None:
+            self._begin("replay")
+            linked(job)
+
+        return replay
+
+    def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
+        self._begin("upload", [tensor])
+        super().upload(tensor, array)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        self._begin("download", [tensor])
+        return super().download(tensor)
+
+    def upload_blocks(self, matrix: Quantized, first_row: int, blocks: Bytes) -> None:
+        if first_row == 0:
+            self._begin("upload", [matrix])
+        super().upload_blocks(matrix, first_row, blocks)
+
+    def download_blocks(self, matrix: Quantized) -> Bytes:
+        self._begin("download", [matrix])
+        return super().download_blocks(matrix)
+
+
+class MockBackend(Backend):
+    """A full backend that computes with NumPy and keeps a GPU's rules.
+
+    `gpu` names one of `GPUS`. `capabilities` replaces some of its fields, as in
+    `{"supports_graphs": False}`, or all of them. `unavailable` is a reason why it cannot run.
+    """
+
+    engine_type = MockEngine
+
+    def __init__(
+        self,
+        device: DeviceLike = "cuda:0",
+        memory_limit: int | str | None = None,
+        capabilities: BackendCapabilities | Mapping[str, Any] | None = None,
+        *,
+        gpu: str = gpus.DEFAULT_GPU,
+        unavailable: str | None = None,
+        name: str = "mock",
+        calls: CallLog | None = None,
+        script: Script | None = None,
+    ) -> None:
+        device, model = Device(device), gpus.find(gpu)
+        engine = self.engine_type(device, gpus.describe(model, device, capabilities))
+        engine.name, engine.gpu, engine.unavailable = name, model, unavailable
+        self.calls = engine.calls = CallLog() if calls is None else calls
+        self.script = engine.script = Script() if script is None else script
+        if memory_limit is not None:
+            from treadle.options import Options  # pydantic-settings is slow to import.
+
+            memory_limit = Options.read(name, memory_limit=memory_limit).memory_limit
+        super().__init__(engine, memory_limit)
+        self.factory = PoisoningFactory(self.dispatcher)
+
+
+class StandIn:
+    """A backend factory for the registry. The mocks that it makes share one log and one script.
+
+    A test can so script a backend that the application has yet to create. `options` go to each
+    new `MockBackend`, and win over the application's own.
+    """
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self.calls, self.script = CallLog(), Script()
+        self.options = {"name": name, **options}
+        self.backends: list[MockBackend] = []
+
+    def __call__(self, **options: Any) -> MockBackend:
+        given = {name: value for name, value in options.items() if value is not None}
+        backend = MockBackend(**given | self.options, calls=self.calls, script=self.script)
+        self.backends.append(backend)
+        return backend

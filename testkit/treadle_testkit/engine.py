@@ -1,0 +1,70 @@
+"""The mock's device: host memory and NumPy, behind a real device's interface."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from treadle import host, quant
+from treadle.engine import Engine, Operands, Program
+from treadle.jobs import Job
+from treadle.layout import Layout
+from treadle.memory import Block
+from treadle.ops import Call
+from treadle.tensor import Cache, Quantized, Tensor
+from treadle_interfaces import BackendCapabilities, Device
+from treadle_testkit.kernels import KERNELS, Array
+
+
+def _contents(value: Any) -> Any:
+    """An argument as the kernels take it. A cache is a writable `[2, *cache.shape]`."""
+    if isinstance(value, Tensor):
+        array = host.view(value)
+        return array.astype(np.float32, copy=False) if value.dtype.is_float else array
+    if isinstance(value, Quantized):
+        return quant.dequantize(host.raw(value), value.qtype).reshape(value.shape)
+    if isinstance(value, Cache):
+        size = 2 * np.prod(value.shape)
+        return host.raw(value).view(value.dtype.numpy)[:size].reshape(2, *value.shape)
+    return tuple(map(_contents, value)) if isinstance(value, tuple) else value
+
+
+class NumpyEngine(Engine):
+    """Computes every op with real values, whichever device it claims to drive."""
+
+    name = "mock"
+
+    def __init__(self, device: Device, capabilities: BackendCapabilities) -> None:
+        self.device, self._capabilities = device, capabilities
+
+    def capabilities(self) -> BackendCapabilities:
+        return self._capabilities
+
+    def memory(self) -> tuple[int, int]:
+        return self._capabilities.total_memory, self._capabilities.total_memory
+
+    def prepare(self, call: Call) -> Program:
+        return Program(partial(self.run, call))
+
+    def run(self, call: Call, operands: Operands, job: Job) -> None:
+        args, outputs = call.bind(operands)
+        with np.errstate(all="ignore"):
+            result = self.compute(call.op, {name: _contents(arg) for name, arg in args.items()})
+        self.store(outputs, result)
+
+    def compute(self, op: str, args: dict[str, Any]) -> Array | tuple[Array, ...]:
+        result: Array | tuple[Array, ...] = KERNELS[op](**args)
+        return result
+
+    def store(self, outputs: list[Tensor], result: Any) -> None:
+        arrays = result if isinstance(result, tuple) else (result,)
+        for output, array in zip(outputs, arrays, strict=True):
+            Engine.upload(self, output, np.asarray(array))
+
+    def import_dlpack(self, source: Any) -> tuple[Layout, Block, bool]:
+        # A capsule would send other libraries to a GPU with a host address, so mocks share directly.
+        if isinstance(source, self.tensor_type):
+            source.buffer.owner.reader("from_dlpack")
+            block = Block(source.address, source.nbytes, source)
+            return source.layout, block, source.buffer.readonly
+        return super().import_dlpack(source)
