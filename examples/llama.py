@@ -1,0 +1,231 @@
+"""Llama on Treadle's public API, from a Hugging Face folder or a GGUF file."""
+
+import json
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from treadle import ComputeBackend, Graph, KVCache, LoadProgress, TensorLike
+
+PAGE_SIZE = 16
+PROMPT_CHUNK = 512
+
+# Each weight's name in Hugging Face checkpoints, and in GGUF files.
+NAMES = {
+    "embedding": ("model.embed_tokens", "token_embd"),
+    "attention_norm": ("model.layers.{}.input_layernorm", "blk.{}.attn_norm"),
+    "q": ("model.layers.{}.self_attn.q_proj", "blk.{}.attn_q"),
+    "k": ("model.layers.{}.self_attn.k_proj", "blk.{}.attn_k"),
+    "v": ("model.layers.{}.self_attn.v_proj", "blk.{}.attn_v"),
+    "out": ("model.layers.{}.self_attn.o_proj", "blk.{}.attn_output"),
+    "mlp_norm": ("model.layers.{}.post_attention_layernorm", "blk.{}.ffn_norm"),
+    "gate": ("model.layers.{}.mlp.gate_proj", "blk.{}.ffn_gate"),
+    "up": ("model.layers.{}.mlp.up_proj", "blk.{}.ffn_up"),
+    "down": ("model.layers.{}.mlp.down_proj", "blk.{}.ffn_down"),
+    "norm": ("model.norm", "output_norm"),
+    "head": ("lm_head", "output"),
+}
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    eps: float
+    theta: float
+    stretch: Any = 1.0
+    """What each rotary frequency is divided by, to lengthen the context."""
+    gguf: bool = False
+    """GGUF files have their own names, and interleave the rotary pairs."""
+
+    @classmethod
+    def from_hugging_face(cls, config: Mapping[str, Any]) -> Self:
+        _require("model_type", config.get("model_type"), "llama")
+        _require("hidden_act", config.get("hidden_act", "silu"), "silu")
+        heads = config["num_attention_heads"]
+        dim = config.get("head_dim") or config["hidden_size"] // heads
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        theta = rope.get("rope_theta") or config.get("rope_theta", 10000.0)
+        kind, stretch = rope.get("rope_type", rope.get("type", "default")), rope.get("factor", 1.0)
+        _require("rope_type", kind, "default", "linear", "llama3")
+        if kind == "llama3":  # Stretch slow rotations, keep fast ones, and blend those between.
+            turns = rope["original_max_position_embeddings"] * _frequencies(theta, dim) / math.tau
+            band = rope["low_freq_factor"], rope["high_freq_factor"]
+            stretch = 1 / np.interp(turns, band, (1 / stretch, 1))
+        kv_heads = config.get("num_key_value_heads") or heads
+        sizes = config["num_hidden_layers"], kv_heads, dim, config["max_position_embeddings"]
+        return cls(*sizes, config["rms_norm_eps"], theta, stretch)
+
+    @classmethod
+    def from_gguf(cls, metadata: Mapping[str, Any], stretch: TensorLike | None) -> Self:
+        _require("general.architecture", metadata.get("general.architecture"), "llama")
+        llama = {key.removeprefix("llama."): value for key, value in metadata.items()}
+        _require("rope.scaling.type", llama.get("rope.scaling.type", "none"), "none", "linear")
+        heads = llama["attention.head_count"]
+        return cls(
+            layers=llama["block_count"],
+            kv_heads=llama.get("attention.head_count_kv", heads),
+            head_dim=llama.get("attention.key_length", llama["embedding_length"] // heads),
+            context=llama["context_length"],
+            eps=llama["attention.layer_norm_rms_epsilon"],
+            theta=llama.get("rope.freq_base", 10000.0),
+            stretch=(llama.get("rope.scaling.factor") or 1.0)
+            * (1.0 if stretch is None else stretch.to_numpy()),
+            gguf=True,
+        )
+
+
+def _require(setting: str, value: object, *known: str) -> None:
+    if value not in known:
+        raise ValueError(f"this model's {setting} is {value!r}; the example knows {known}")
+
+
+def _frequencies(theta: float, dim: int) -> Any:
+    return theta ** (np.arange(0, dim, 2) / -dim)
+
+
+class Batch(NamedTuple):
+    """Tokens from any number of sequences, in one flat list."""
+
+    ids: TensorLike
+    sequences: TensorLike
+    positions: TensorLike
+    block_table: TensorLike
+    wanted: TensorLike | None = None
+    """Which tokens need logits. None means all of them."""
+
+
+class Llama:
+    def __init__(self, backend: ComputeBackend, config: Config, prefix: str = "") -> None:
+        self.backend, self.config, self.prefix = backend, config, prefix
+        self.metadata: Mapping[str, Any] = {}
+        frequencies = _frequencies(config.theta, config.head_dim) / config.stretch
+        self.frequencies = backend.factory.from_numpy(frequencies)
+
+    @classmethod
+    async def load(
+        cls,
+        backend: ComputeBackend,
+        path: Path,
+        quantize: str | None = None,
+        progress: Callable[[LoadProgress], object] | None = None,
+        prefix: str = "",
+    ) -> Self:
+        metadata = await backend.weights.load(path, prefix, quantize=quantize, progress=progress)
+
+        def build() -> Self:
+            if "general.architecture" in metadata:
+                stretch = backend.weights.get(f"{prefix}rope_freqs.weight")
+                return cls(backend, Config.from_gguf(metadata, stretch), prefix)
+            settings = json.loads((path / "config.json").read_bytes())
+            return cls(backend, Config.from_hugging_face(settings), prefix)
+
+        model = await backend.run(build)
+        model.metadata = metadata
+        return model
+
+    def _name(self, weight: str, layer: int = 0) -> str:
+        return self.prefix + NAMES[weight][self.config.gguf].format(layer)
+
+    def weight(self, name: str, layer: int = 0) -> Any:
+        return self.backend.weights[f"{self._name(name, layer)}.weight"]
+
+    def project(self, x: TensorLike, name: str, layer: int = 0) -> TensorLike:
+        bias = self.backend.weights.get(f"{self._name(name, layer)}.bias")
+        return self.backend.ops.linear(x, self.weight(name, layer), bias)
+
+    def new_caches(self, pages: int) -> list[KVCache]:
+        """One per layer. Beside quantized weights, float16 keys and values lose next to nothing."""
+        config, dtype = self.config, "float16" if hasattr(self.weight("q"), "qtype") else "float32"
+        return [
+            self.backend.factory.kv_cache(pages, PAGE_SIZE, config.kv_heads, config.head_dim, dtype)
+            for _ in range(config.layers)
+        ]
+
+    def attend(self, x: TensorLike, layer: int, cache: KVCache, batch: Batch) -> TensorLike:
+        ops, heads = self.backend.ops, (len(x), -1, self.config.head_dim)
+        q, k, v = (self.project(x, name, layer).reshape(heads) for name in "qkv")
+        q, k = (
+            ops.rope(each, batch.positions, self.config.theta, self.config.gguf, self.frequencies)
+            for each in (q, k)
+        )
+        places = batch.block_table, batch.sequences, batch.positions
+        ops.write_kv(cache, k, v, *places)
+        return ops.paged_attention(q, cache, *places).reshape((len(x), -1))
+
+    def forward(self, caches: Sequence[KVCache], batch: Batch) -> TensorLike:
+        """Add the batch to the caches, and return the logits of the tokens that want them."""
+        ops, eps = self.backend.ops, self.config.eps
+        stream = ops.embedding(self.weight("embedding"), batch.ids)
+        x = ops.rms_norm(stream, self.weight("attention_norm"), eps)
+        for layer, cache in enumerate(caches):
+            x, last = self.attend(x, layer, cache, batch), layer == len(caches) - 1
+            if last and batch.wanted is not None:
+                x, stream = ops.embedding(x, batch.wanted), ops.embedding(stream, batch.wanted)
+            x = self.project(x, "out", layer)
+            x, stream = ops.add_rms_norm(x, stream, self.weight("mlp_norm", layer), eps)
+            x = ops.silu_mul(self.project(x, "gate", layer), self.project(x, "up", layer))
+            x = self.project(x, "down", layer)
+            norm = self.weight("norm") if last else self.weight("attention_norm", layer + 1)
+            x, stream = ops.add_rms_norm(x, stream, norm, eps)
+        tied = f"{self._name('head')}.weight" not in self.backend.weights
+        return self.project(x, "embedding" if tied else "head")
+
+
+class Conversation:
+    """One sequence of up to `capacity` tokens. Decoding replays a graph."""
+
+    def __init__(self, model: Llama, capacity: int, temperature: float = 0, seed: int = 0) -> None:
+        self.model, self.capacity, self.length = model, capacity, 0
+        self.temperature, self.seed = temperature, seed
+        pages = -(-capacity // PAGE_SIZE)
+        self._caches = model.new_caches(pages)
+        self._table = model.backend.factory.from_numpy(np.arange(pages)[None])
+        self._graph: Graph[TensorLike] | None = None
+
+    def _columns(self, ids: Sequence[int]) -> TensorLike:
+        """The next tokens' ids, sequences and positions."""
+        positions = range(self.length, self.length + len(ids))
+        return self.model.backend.factory.from_numpy([ids, [0] * len(ids), positions], "int64")
+
+    def _batch(self, columns: TensorLike, wanted: TensorLike | None = None) -> Batch:
+        return Batch(columns[0], columns[1], columns[2], self._table, wanted)
+
+    def logits(self, ids: Sequence[int]) -> TensorLike:
+        """Take in tokens, and return the logits after each."""
+        logits = self.model.forward(self._caches, self._batch(self._columns(ids)))
+        self.length += len(ids)
+        return logits
+
+    def _choose(self, columns: TensorLike) -> TensorLike:
+        backend, count = self.model.backend, columns.shape[1]
+        wanted = backend.factory.from_numpy([count - 1]) if count > 1 else None
+        logits = self.model.forward(self._caches, self._batch(columns, wanted))
+        return backend.ops.sample(logits, self.seed, columns[2, -1:], self.temperature)
+
+    def next_token(self, ids: Sequence[int]) -> int:
+        """Take in at least one token, and choose the one that follows."""
+        for start in range(0, len(ids), PROMPT_CHUNK):
+            chunk = ids[start : start + PROMPT_CHUNK]
+            choose = self._graph if self._graph and len(chunk) == 1 else self._choose
+            token: int = choose(self._columns(chunk)).tolist()[0]
+            self.length += len(chunk)
+        return token
+
+    async def prepare(self) -> None:
+        """Capture the decoding step, where the backend can."""
+        backend = self.model.backend
+        if backend.capabilities().supports_graphs:
+            self._graph = await backend.capture(self._choose, self._columns([0]))
+
+    async def stream(self, prompt: Sequence[int]) -> AsyncIterator[int]:
+        """The tokens that follow a prompt, until the capacity is reached."""
+        while self.length + len(prompt) <= self.capacity:
+            prompt = [await self.model.backend.run(self.next_token, prompt)]
+            yield prompt[0]
