@@ -1,0 +1,32 @@
+"""The tests that every backend must pass. Subclass them, and supply one fixture:
+
+class TestMyBackend(BackendConformance):
+    @pytest.fixture
+    def backend_factory(self):
+        return MyBackend  # Takes options such as memory_limit; gives an uninitialized backend.
+"""
+
+import pytest
+
+pytest.register_assert_rewrite(
+    *(
+        f"{__name__}.{name}"
+        for name in ("claims", "graphs", "lifecycle", "memory", "quantized", "tensors", "values")
+    )
+)
+
+from treadle_testkit.conformance.claims import ClaimTests  # noqa: E402
+from treadle_testkit.conformance.graphs import GraphTests  # noqa: E402
+from treadle_testkit.conformance.lifecycle import LifecycleTests  # noqa: E402
+from treadle_testkit.conformance.memory import MemoryTests  # noqa: E402
+from treadle_testkit.conformance.quantized import QuantizedTests  # noqa: E402
+from treadle_testkit.conformance.tensors import TensorTests  # noqa: E402
+from treadle_testkit.conformance.values import ValueTests  # noqa: E402
+
+__all__ = ["BackendConformance"]
+
+
+class BackendConformance(
+    ClaimTests, MemoryTests, GraphTests, QuantizedTests, ValueTests, TensorTests, LifecycleTests
+):
+    """Whatever a backend claims must work, and whatever it does not claim must be refused."""

@@ -1,0 +1,195 @@
+"""Every op's values and refusals."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pytest
+
+from treadle_interfaces import (
+    ComputeBackend,
+    DataType,
+    InvalidArgumentError,
+    OutOfRangeError,
+    UnsupportedError,
+)
+from treadle_testkit.conformance.base import Suite, needs
+from treadle_testkit.conformance.known import KNOWN, Known
+from treadle_testkit.conformance.placing import is_float, place, widened
+from treadle_testkit.conformance.records import RECORDS, OpRecord
+from treadle_testkit.conformance.samples import Arguments, Draw
+from treadle_testkit.helpers import assert_close, wait_for
+
+each_op = pytest.mark.parametrize("record", RECORDS.values(), ids=list(RECORDS))
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def expected_of(record: OpRecord, args: Arguments) -> list[Any]:
+    with np.errstate(all="ignore"):
+        results = record.reference(**{name: widened(value) for name, value in args.items()})
+    return [np.asarray(result) for result in as_tuple(results)]
+
+
+def check_results(record: OpRecord, args: Arguments, results: Any, dtype: DataType) -> None:
+    for result, expected in zip(as_tuple(results), expected_of(record, args), strict=True):
+        kind = dtype if is_float(expected) or dtype is DataType.BOOL else expected.dtype.name
+        kind = "int64" if record.name in ("sum", "argmax") and not is_float(expected) else kind
+        assert result.dtype == kind, f"the dtype is {result.dtype}, but {kind} was expected"
+        if is_float(expected):
+            with np.errstate(over="ignore"):
+                narrow = expected.astype(dtype.numpy).astype(np.float64)
+            expected = np.where(np.isinf(narrow), narrow, expected)
+        rtol, atol = record.tolerance(kind)
+        assert_close(result, expected, rtol=rtol, atol=atol)
+
+
+def _faults(backend: ComputeBackend, op: str) -> tuple[Callable[..., Any], list[Any], list[Any]]:
+    """A function of index tensors, arguments that are fine, and arguments that are out of range."""
+    ops, factory = backend.ops, backend.factory
+    if op == "embedding":
+        wrong = [[[0, id]] for id in (-1, 3, 999999, -(2**31))]
+        return partial(ops.embedding, factory.ones((3, 8))), [[0, 2]], wrong
+    if op == "sample":
+        draw = partial(ops.sample, factory.ones((1, 3)), 0, 0, 0.0, 0, 1.0, 2.0)
+        return draw, [[[0, -1]]], [[[[0, id]]] for id in (3, -2, 999999)]
+    cache, x = factory.kv_cache(2, 4, 1, 8), factory.ones((1, 1, 8))
+    fn = (
+        partial(ops.write_kv, cache, x, x)
+        if op == "write_kv"
+        else partial(ops.paged_attention, x, cache)
+    )
+    pages = [[[[0, page]], [0], [5]] for page in (-1, 2, 999999)]
+    sequences = [[[[0, 1]], [sequence], [5]] for sequence in (-2, 1, 999999)]
+    positions = [[[[0, 1]], [0], [position]] for position in (-1, 8, 999999)]
+    return fn, [[[0, 1]], [0], [5]], pages + sequences + positions
+
+
+class ValueTests(Suite):
+    def _check_samples(
+        self, backend: ComputeBackend, record: OpRecord, dtype: DataType, mixed: Sequence[DataType]
+    ) -> None:
+        needs(backend, ops=[record.name], dtypes=[dtype])
+        seed = self.seed, zlib.crc32(f"{record.name} {dtype} {len(mixed)}".encode())
+        # Mixed dtypes take turns, and the first three cases would give some only an empty one.
+        for case in range(3, 8) if mixed else range(self.examples):
+            draw = Draw(seed, case, dtype, mixed)
+            args = record.sample(draw)
+            tensors = place(backend, args, draw.random if case % 3 else None)
+            try:
+                check_results(record, args, record.run(backend, **tensors), dtype)
+            except Exception as error:
+                shown = {name: getattr(each, "layout", each) for name, each in tensors.items()}
+                error.add_note(f"In case {case} of seed {self.seed}: {record.name} of {shown}")
+                raise
+
+    @pytest.mark.parametrize(
+        ("record", "dtype"),
+        [
+            pytest.param(record, dtype, id=f"{name}-{dtype}")
+            for name, record in RECORDS.items()
+            for dtype in record.dtypes
+        ],
+    )
+    def test_op_agrees_with_its_reference(
+        self, backend: ComputeBackend, record: OpRecord, dtype: DataType
+    ) -> None:
+        self._check_samples(backend, record, dtype, ())
+
+    @pytest.mark.parametrize("op", [name for name, record in RECORDS.items() if record.mixes])
+    def test_weights_and_indices_may_have_any_dtype(self, backend: ComputeBackend, op: str) -> None:
+        claimed = sorted(backend.capabilities().supported_dtypes)
+        self._check_samples(backend, RECORDS[op], DataType.FLOAT32, claimed)
+
+    @pytest.mark.parametrize("known", KNOWN, ids=lambda known: f"{known.op}-{known.about}")
+    def test_op_gives_known_values(self, backend: ComputeBackend, known: Known) -> None:
+        dtypes = [each.dtype for each in known.args.values() if isinstance(each, np.ndarray)]
+        needs(backend, ops=[known.op], dtypes=dtypes)
+        results = RECORDS[known.op].run(backend, **place(backend, known.args))
+        for result, expected in zip(as_tuple(results), as_tuple(known.expected), strict=True):
+            within = known.within if result.dtype.is_float else 0
+            assert_close(result, expected, rtol=within and 1e-6, atol=within)
+
+    @each_op
+    def test_op_refuses_bad_arguments(self, backend: ComputeBackend, record: OpRecord) -> None:
+        needs(backend, ops=[record.name])
+        for error, args in record.bad:
+            tensors = place(backend, list(args))
+            with pytest.raises(error, match=f"^{record.name}: "):
+                record.run(backend, *tensors)
+
+    @each_op
+    def test_op_leaves_its_inputs_alone(self, backend: ComputeBackend, record: OpRecord) -> None:
+        needs(backend, ops=[record.name])
+        args = record.sample(Draw([self.seed], 0, DataType.FLOAT32, ()))
+        tensors = place(backend, args)
+        record.run(backend, **tensors)
+        for name, value in args.items():
+            if isinstance(value, np.ndarray):
+                assert_close(tensors[name], value, rtol=0, atol=0)
+
+    def test_unclaimed_ops_are_refused(self, backend: ComputeBackend) -> None:
+        for name in RECORDS.keys() - backend.capabilities().supported_ops:
+            args = RECORDS[name].sample(Draw([self.seed], 0, DataType.FLOAT32, ()))
+            with pytest.raises(UnsupportedError):
+                RECORDS[name].run(backend, **place(backend, args))
+
+    @pytest.mark.parametrize("mode", ["eager", "replay"])
+    @pytest.mark.parametrize("op", ["embedding", "write_kv", "paged_attention", "sample"])
+    def test_an_index_out_of_range_fails_that_call_alone(
+        self, backend: ComputeBackend, op: str, mode: str
+    ) -> None:
+        needs(backend, ops=[op], features=["graphs"] if mode == "replay" else [])
+        fn, fine, wrong = _faults(backend, op)
+
+        def tensors(lists: list[Any]) -> list[Any]:
+            return [backend.factory.from_numpy(each, "int32") for each in lists]
+
+        def run(lists: list[Any]) -> Any:
+            result = wait_for(partial(backend.run, fn, *tensors(lists)))
+            return None if result is None else result.tolist()
+
+        expected = run(fine)
+        if mode == "replay":
+            fn = wait_for(partial(backend.capture, fn, *tensors(fine)))
+        for lists in wrong:
+            with pytest.raises(OutOfRangeError):
+                run(lists)
+            assert run(fine) == expected
+        assert backend.status().is_ready
+
+    def test_an_id_past_32_bits_does_not_wrap(self, backend: ComputeBackend) -> None:
+        needs(backend, ops=["embedding"], dtypes=["int64"])
+        ids = backend.factory.from_numpy([2**32], "int64")
+        with pytest.raises(OutOfRangeError):
+            backend.ops.embedding(backend.factory.ones((3, 8)), ids).to_numpy()
+
+    @pytest.mark.parametrize(("name", "value"), [("temperature", -1), ("top_p", np.nan)])
+    def test_a_bad_setting_in_one_row_is_refused(
+        self, backend: ComputeBackend, name: str, value: float
+    ) -> None:
+        needs(backend, ops=["sample"])
+        setting: Any = {name: backend.factory.from_numpy([1.0, value])}
+        with pytest.raises(InvalidArgumentError, match=name):
+            backend.ops.sample(backend.factory.ones((2, 5)), 0, 0, **setting).to_numpy()
+
+    @pytest.mark.parametrize("op", ["linear", "softmax", "rms_norm", "sum", "argmax", "add"])
+    def test_op_is_right_on_inputs_large_enough_to_be_split(
+        self, backend: ComputeBackend, op: str
+    ) -> None:
+        needs(backend, ops=[op])
+        random = np.random.default_rng(self.seed)
+        x, weight = (random.normal(0, 0.125, (n, 4099)).astype(np.float32) for n in (19, 37))
+        choices: dict[str, Arguments] = {
+            "linear": {"x": x, "weight": weight},
+            "rms_norm": {"x": x, "weight": weight[0]},
+            "sum": {"x": x, "axis": -1},
+            "add": {"a": x, "b": weight[0]},
+        }
+        args = choices.get(op, {"x": x})
+        result = RECORDS[op].run(backend, **place(backend, args))
+        check_results(RECORDS[op], args, result, DataType.FLOAT32)
