@@ -112,6 +112,7 @@ async def test_every_block_format_loads_with_its_values_intact(backend, tmp_path
     await backend.weights.load(tmp_path / "m")
     loaded = np.stack([backend.weights["w"][at].dequantize().to_numpy() for at in range(2)])
     np.testing.assert_array_equal(loaded, quant.dequantize(raw, qtype).reshape(shape))
+    assert backend.weights["w"].to_bytes() == raw.tobytes()
 
 
 def test_gguf_metadata_is_plain_python(tmp_path):

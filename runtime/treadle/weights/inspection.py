@@ -69,12 +69,18 @@ def inspect(path: str | PathLike[str], quantize: QuantLike | None = None) -> Mod
 
 
 def _estimate(layout: Layout | QuantLayout) -> int:
-    """Backends hold a quantized tensor as the parts of its common form, tightly packed."""
     if isinstance(layout, Layout):
         return layout.nbytes
-    form = quant.FORMATS[layout.qtype].form
+    return prod(layout.shape) // quant.FORMATS[layout.qtype].form.block * _held(layout.qtype)
+
+
+def _held(qtype: QuantType) -> int:
+    """The bytes that a backend holds for a block: the parts of its common form, tightly packed."""
+    row = quant.FORMATS[qtype]
+    form = row.form
     block = form.block * form.bits // 8 + 2 * (form.scale + form.minimum)
     if form.factor is not None:
         kinds = 2 if form.minimum and form.factor is not Factor.UINT4 else 1
         block += kinds * form.block // form.span
-    return prod(layout.shape) // form.block * block
+    # The formats that widen cannot be rebuilt from their common form, so `to_bytes` needs a copy.
+    return block + row.nbytes if block > 1.1 * row.nbytes else block
