@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.engine import Engine, Program
 from treadle.jobs import current
 from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense, quantized
 from treadle.memory import Buffer, MemoryPool, aligned, size_class
 from treadle.ops import PUBLIC, Call, Op
+from treadle.ops.compositions import COMPOSED, Compositions
 from treadle.tensor import CPU, HOST, Operand, Owner, Tensor
 from treadle_interfaces import (
     BackendCapabilities,
@@ -34,7 +37,7 @@ _MAX_PREPARED = 8192
 class Prepared(NamedTuple):
     call: Call
     program: Program | None
-    """None for an op that only makes views."""
+    """None for an op that only makes views, or that is composed of others."""
     allocations: tuple[tuple[Layout, int], ...]
     """The outputs and then the scratch, each with its size class."""
 
@@ -91,6 +94,8 @@ class Dispatcher(Owner):
         operands: list[Any] = []
         call, program, allocations = self.prepare(op, args, operands)
         if program is None:
+            if not call.views:
+                return getattr(self._compositions, op.name)(**call.bind(operands)[0])
             results = [operands[0].alias(*view) for view in call.views]
             return tuple(results) if call.returns_tuple else results[0]
 
@@ -115,6 +120,10 @@ class Dispatcher(Owner):
             return tuple(operands[first : first + len(call.outputs)])
         return operands[first] if call.outputs else None
 
+    @cached_property
+    def _compositions(self) -> Compositions:
+        return Compositions(self.apply)
+
     def prepare(self, op: Op, args: Sequence[Any], operands: list[Any]) -> Prepared:
         """Find the program for these arguments, and add their tensors to `operands`."""
         key = (op, *self._identify(op, args, operands))
@@ -129,7 +138,9 @@ class Dispatcher(Owner):
             with self.watching():
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)
-            if program.scratch:
+            if program is None and op.name not in COMPOSED:
+                self._unsupported(op.name, f"this op on {call.inputs}")
+            if program is not None and program.scratch:
                 layouts += (dense((program.scratch,), DataType.UINT8),)
         if len(self._prepared) >= _MAX_PREPARED:
             self._prepared.clear()
@@ -230,6 +241,10 @@ class Dispatcher(Owner):
     def watching(self) -> _Watch:
         """A context that notes the device's failures."""
         return _Watch(self)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        with self.watching():
+            return self.reader("to_numpy").download(tensor)
 
     def reader(self, what: str) -> Engine:
         if current.job.recorder is not None:

@@ -67,8 +67,11 @@ class Engine(ABC):
         """Works before `open`. Raises `BackendUnavailableError` if the engine cannot run here."""
 
     @abstractmethod
-    def prepare(self, call: Call) -> Program:
-        """The program for a checked call. It is asked for once per distinct call, and kept."""
+    def prepare(self, call: Call) -> Program | None:
+        """The program for a checked call. It is asked for once per distinct call, and kept.
+
+        None leaves the call to `treadle.ops.compositions`.
+        """
 
     def open(self) -> None:  # noqa: B027
         """Take hold of `self.device`. If this raises, `close` follows."""

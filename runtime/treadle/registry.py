@@ -101,9 +101,14 @@ def _examine(name: str) -> tuple[ProbeResult, ComputeBackend | None]:
         return ProbeResult(name=name, available=False, reason=reason), None
 
 
+def examine(name: str) -> ProbeResult:
+    """Whether the backend can run here, or why not. This blocks; serving code awaits `probe`."""
+    return _examine(name)[0]
+
+
 def is_available(name: str) -> bool:
-    """Whether the backend can run here. This blocks; serving code awaits `probe` instead."""
-    return _examine(name)[0].available
+    """This blocks, as `examine` does."""
+    return examine(name).available
 
 
 async def _examine_all(seconds: float) -> list[tuple[ProbeResult, ComputeBackend | None]]:

@@ -70,6 +70,10 @@ class Owner:
         """The engine through which the host may now read, or None for plain host memory."""
         return None
 
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        self.reader("to_numpy")
+        return host.view(tensor).copy()
+
     def stored_nbytes(self, layout: QuantLayout) -> int:
         raise NotImplementedError("Only a backend holds quantized tensors.")
 
@@ -210,8 +214,7 @@ class Tensor(Operand[Layout]):
         return adopt(self.to_numpy())
 
     def to_numpy(self) -> NDArray[Any]:
-        engine = self.buffer.owner.reader("to_numpy")
-        return host.view(self).copy() if engine is None else engine.download(self)
+        return self.buffer.owner.download(self)
 
     def tolist(self) -> Any:
         return self.to_numpy().tolist()

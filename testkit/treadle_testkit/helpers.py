@@ -86,8 +86,11 @@ def random_quantized(qtype: QuantLike, shape: Sequence[int], seed: int = 0) -> R
 
 
 @contextmanager
-def no_leaks(backend: ComputeBackend) -> Iterator[None]:
-    """Fail if the block leaves more memory in use than it found, stored weights aside."""
+def no_leaks(backend: ComputeBackend, baseline: int | None = None) -> Iterator[None]:
+    """Fail if the block leaves more memory in use than it found, or than `baseline` bytes.
+
+    Stored weights do not count.
+    """
     __tracebackhide__ = True
 
     def held() -> int:
@@ -95,7 +98,7 @@ def no_leaks(backend: ComputeBackend) -> Iterator[None]:
         weights = sum(aligned(weight.nbytes or 1) for weight in backend.weights.values())
         return backend.memory.info().used - weights
 
-    before = held()
+    before = held() if baseline is None else baseline
     yield
     if (leaked := held() - before) > 0:
         raise AssertionError(

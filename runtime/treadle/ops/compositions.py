@@ -1,0 +1,145 @@
+"""Ops built from other ops, for an engine whose `prepare` declines them.
+
+They need `add sub mul div exp sqrt where matmul sum max concat`, and compute in float32. Each
+step is an ordinary op, so graphs, cancelling and the memory limit all work as usual.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.layout import Shape, strided
+from treadle.ops import Op, bind_ops, internal
+from treadle.tensor import Quantized, Tensor
+from treadle_interfaces import DataType
+
+_Value: TypeAlias = Any
+"""A tensor. `TensorOps` promises only `TensorLike`, and these steps also use `Tensor.alias`."""
+
+_QUERY_BLOCK = 32
+_LOWEST = float(np.finfo(np.float32).min)
+_SATURATED = -100.0
+"""Below this every activation here is 0 in float32. Stopping at it avoids `-inf * 0`."""
+
+# Abramowitz and Stegun 7.1.26, highest power first. It gives erfc to within 1.5e-7.
+_ERFC_RATE = 0.3275911
+_ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+
+
+class Compositions:
+    """Each public method is the op of that name, and takes its checked arguments."""
+
+    def __init__(self, apply: Callable[[Op, tuple[Any, ...]], Any]) -> None:
+        self._apply, self._ops = apply, bind_ops(apply)
+
+    def _as(self, dtype: DataType, x: _Value) -> _Value:
+        return x if x.dtype is dtype else self._apply(internal.copy, (x, dtype))
+
+    def _wide(self, x: _Value) -> _Value:
+        return x.dequantize() if isinstance(x, Quantized) else self._as(DataType.FLOAT32, x)
+
+    def _full(self, shape: Shape, value: float, dtype: DataType) -> _Value:
+        return self._apply(internal.full, (shape, value, dtype))
+
+    def _at_least(self, x: _Value, floor: float) -> _Value:
+        pair = self._ops.stack([x.reshape(x.size), self._full((x.size,), floor, x.dtype)])
+        return self._ops.max(pair, 0).reshape(x.shape)
+
+    def _shifted(self, x: _Value, bias: _Value | None) -> _Value:
+        return x if bias is None else x + self._wide(bias)
+
+    def stack(self, tensors: tuple[Tensor, ...], axis: int) -> _Value:
+        return self._ops.concat([part[(slice(None),) * axis + (None,)] for part in tensors], axis)
+
+    def linear(self, x: Tensor, weight: _Value, bias: Tensor | None, precise: bool) -> _Value:
+        rows = self._wide(x).reshape((math.prod(x.shape[:-1]), x.shape[-1]))
+        product = self._shifted(self._ops.matmul(rows, self._wide(weight), True), bias)
+        return self._as(x.dtype, product).reshape((*x.shape[:-1], weight.shape[0]))
+
+    def relu(self, x: Tensor) -> _Value:
+        return self._at_least(x, 0)
+
+    def tanh(self, x: Tensor) -> _Value:
+        return self._as(x.dtype, 1 - 2 / (self._ops.exp(self._ops.mul(self._wide(x), 2)) + 1))
+
+    def silu(self, x: Tensor) -> _Value:
+        wide = self._at_least(self._wide(x), _SATURATED)
+        return self._as(x.dtype, wide / (1 + self._ops.exp(-wide)))
+
+    def silu_mul(self, gate: Tensor, up: Tensor) -> _Value:
+        return self._as(gate.dtype, self._ops.silu(self._wide(gate)) * self._wide(up))
+
+    def gelu(self, x: Tensor, approximate: str) -> _Value:
+        ops, wide = self._ops, self._at_least(self._wide(x), _SATURATED)
+        if approximate == "tanh":
+            inner = (wide + 0.044715 * wide * wide * wide) * -math.sqrt(8 / math.pi)
+            return self._as(x.dtype, wide / (1 + ops.exp(inner)))
+        # gelu(x) = relu(x) - |x| * erfc(|x| / sqrt(2)) / 2, where the tail never cancels.
+        size = -self._at_least(-(ops.relu(wide) + ops.relu(-wide)), _SATURATED)
+        t, series = 1 / (1 + size * (_ERFC_RATE / math.sqrt(2))), 0
+        for term in _ERFC_TERMS:
+            series = (series + term) * t
+        return self._as(x.dtype, ops.relu(wide) - size * series * ops.exp(size * size / -2) / 2)
+
+    def mean(self, x: Tensor, axis: int | None, keepdims: bool) -> _Value:
+        count = x.size if axis is None else x.shape[axis]
+        return self._as(x.dtype, self._ops.sum(self._wide(x), axis, keepdims) / count)
+
+    def softmax(self, x: Tensor, axis: int) -> _Value:
+        if not x.size:
+            return self._full(x.shape, 0, x.dtype)
+        # The two floors change only a row that is all -inf, which then gives zeros.
+        ops, wide = self._ops, self._wide(x)
+        weights = ops.exp(wide - self._at_least(ops.max(wide, axis, True), _LOWEST))
+        return self._as(x.dtype, weights / self._at_least(ops.sum(weights, axis, True), 1))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> _Value:
+        ops, wide = self._ops, self._wide(x)
+        root = ops.sqrt(ops.mean(ops.mul(wide, wide), -1, True) + eps)
+        return self._as(x.dtype, wide / root * self._wide(weight))
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> _Value:
+        wide = self._wide(x)
+        scaled = self._ops.rms_norm(wide - self._ops.mean(wide, -1, True), weight, eps)
+        return self._as(x.dtype, self._shifted(scaled, bias))
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> _Value:
+        total = self._ops.add(x, residual)
+        return self._ops.rms_norm(total, weight, eps), total
+
+    def _causal_mask(self, queries: int, keys: int) -> _Value:
+        """Every row is a window on one line of flags, so the mask takes linear memory."""
+        flags = [self._full((n,), on, DataType.BOOL) for n, on in ((keys, True), (queries, False))]
+        layout = strided((queries, keys), (-1, 1), DataType.BOOL)
+        return self._ops.concat(flags).alias(layout, queries - 1)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+    ) -> _Value:
+        ops, (batch, heads, queries, dim), (_, kv_heads, keys, _) = self._ops, q.shape, k.shape
+        if not q.size:
+            return self._full(q.shape, 0, q.dtype)
+        masks = [] if mask is None else [mask]
+        masks += [self._causal_mask(queries, keys)] if causal else []
+        masks = [each.alias(each.layout.broadcast((batch, heads, queries, keys))) for each in masks]
+        k, v, blocks = self._wide(k), self._wide(v), []
+        for start in range(0, queries, _QUERY_BLOCK):
+            rows = np.s_[:, :, start : start + _QUERY_BLOCK]
+            block = ops.mul(self._wide(q[rows]), scale)
+            # The heads of a group become more queries for their one kv head.
+            apart, grouped = block.shape[:3], (batch, kv_heads, heads // kv_heads * block.shape[2])
+            scores = ops.matmul(block.reshape((*grouped, dim)), k, True).reshape((*apart, keys))
+            for each in masks:
+                scores = ops.where(each[rows], scores, -math.inf)
+            mixed = ops.matmul(ops.softmax(scores).reshape((*grouped, keys)), v)
+            blocks.append(mixed.reshape(block.shape))
+        return self._as(q.dtype, ops.concat(blocks, 2))
+
+
+COMPOSED = frozenset(name for name in vars(Compositions) if not name.startswith("_"))
+VIEWS = frozenset({"split", "transpose", "permute"})
+"""With `COMPOSED`, the ops that an engine may claim without implementing them."""
