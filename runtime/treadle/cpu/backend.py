@@ -43,7 +43,7 @@ class CpuBackend(Backend):
 
 class CpuEngine(Engine):
     name = "cpu"
-    _team: Team
+    team: Team
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -80,19 +80,19 @@ class CpuEngine(Engine):
 
         self._kernels, self._plans = kernels, plan
         team.native(team.run_plan)
-        self._team = team.Team(self.threads)
-        self._stop_team = weakref.finalize(self, self._team.stop)
-        self._team.start()
+        self.team = team.Team(self.threads)
+        self._stop_team = weakref.finalize(self, self.team.stop)
+        self.team.start()
 
     def close(self) -> None:
         self._stop_team()
 
     def prepare(self, call: Call) -> Program:
         plan = self._kernels.lower(call, self.threads)
-        return Program(self._plans.Executable(plan, self._team), plan.scratch_nbytes)
+        return Program(self._plans.Executable(plan, self.team), plan.scratch_nbytes)
 
     def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
-        return partial(self._plans.linked(launches, self._team), ())
+        return partial(self._plans.linked(launches, self.team), ())
 
     def warm(self, layout: AnyLayout) -> None:
         self._kernels.warm(layout)

@@ -1,4 +1,4 @@
-"""Attention over the paged layout. Plain `attention` first copies its keys and values into it.
+"""Attention over the paged layout. Plain `attention` copies its keys and values into it.
 
 A query meets its keys in segments that start at fixed positions, and every sum runs in key
 order, so its result does not depend on which queries share its tile.
@@ -41,7 +41,6 @@ from treadle.cpu.vector import (
     where,
     zeros,
 )
-from treadle.layout import CacheLayout
 from treadle.memory import aligned
 from treadle_interfaces import DataType
 
@@ -126,8 +125,8 @@ def _gather_values(
     shared: int,
 ) -> Any:
     """The weighted sum of some columns of the values. All rows see the first `shared` keys."""
-    sums, run = zeros("float32", tile.rows, COLUMNS), 0
-    for start in range(0, keys, cache.width):
+    sums = zeros("float32", tile.rows, COLUMNS)
+    for run, start in enumerate(range(0, keys, cache.width)):
         value, end = values + offsets[run], minimum(start + cache.width, keys)
         middle = maximum(minimum(end, shared), start)
         for key in range(start, middle):
@@ -137,7 +136,6 @@ def _gather_values(
             weight = spread(weights + key, tile.rows, STRIDE)
             sums = where(weight < 0, sums, fma(weight, load_row(value, COLUMNS), sums))
             value += cache.dim
-        run += 1
     return sums
 
 
@@ -149,7 +147,9 @@ def attend(
     cache: Pages,
     paging: Paging,
     mask: Any,
+    source: Any,
 ) -> int:
+    """With a `source` of keys and values, each chunk stages one segment at a time in `cache`."""
     scores, offsets = stack("float32", SCORES), stack("int64", SEGMENT_RUNS)
     ends, peaks, masses = (
         stack("int64", MOST_ROWS),
@@ -188,11 +188,26 @@ def attend(
             runs = (keys + cache.width - 1) // cache.width
             entry, within = divmod(base // cache.width, cache.runs)
             for run in range(runs):
-                page = row_of(paging.table, sequence)[entry]
-                if not 0 <= page < cache.pages:
-                    return fault(BAD_PAGE, page)
-                offsets[run] = paged.run_offset(cache, page, kv_head, within)
-                entry, within = (entry + 1, 0) if within + 1 == cache.runs else (entry, within + 1)
+                if source is None:
+                    page = row_of(paging.table, sequence)[entry]
+                    if not 0 <= page < cache.pages:
+                        return fault(BAD_PAGE, page)
+                    offsets[run] = paged.run_offset(cache, page, kv_head, within)
+                    entry, within = (
+                        (entry + 1, 0) if within + 1 == cache.runs else (entry, within + 1)
+                    )
+                else:
+                    offsets[run] = (chunk * SEGMENT_RUNS + run) * 2 * dim * LANES
+                    start = base + run * LANES
+                    paged.fill_run(
+                        cache.data + offsets[run],
+                        dim,
+                        source[0],
+                        source[1],
+                        sequence,
+                        kv_head,
+                        start,
+                    )
             for run in range(runs, minimum(runs + COLUMNS, SEGMENT_RUNS)):
                 offsets[run] = offsets[0]
             _score(tile, scaled, stride, cache, offsets, runs, scores)
@@ -234,26 +249,30 @@ def attend(
 
 def _plan_attention(
     plan: Plan,
-    q: Heads,
-    out: Heads,
-    tokens: int,
-    heads: int,
+    sides: tuple[Heads, Heads],
+    shape: tuple[int, int],
     scale: float,
     cache: Pages,
     paging: Paging,
     mask: Mask | None = None,
+    source: tuple[Heads, Heads] | None = None,
 ) -> None:
-    group = heads // cache.heads
+    """`sides` are the queries and the output, and `shape` is their tokens and heads."""
+    tokens, group = shape[0], shape[1] // cache.heads
     rows, padded_dim = tokens * group, aligned(cache.dim, COLUMNS * LANES)
     # With no more tokens than sequences, only the heads of one token can share a tile.
     decoding = tokens <= paging.table_rows
     height = -(-group // -(-group // MOST_ROWS)) if decoding else MOST_ROWS
     items, unit = cache.heads * rows, group if decoding else height
     each = unit * plan.share(-(-items // unit), unit * (100 + 0.02 * cache.dim * paging.capacity))
+    if source is not None:
+        each = aligned(max(each, items // (4 * plan.threads)), rows)
     chunks = -(-items // each)
+    if source is not None:
+        cache = cache._replace(data=_runs(plan, chunks * SEGMENT_RUNS, cache.dim, source[0].data))
     work = plan.scratch((chunks, height, 2, padded_dim))
-    queries = Queries(q, out, rows, group, scale, work, padded_dim)
-    args = Split(items, each), Height(height), queries, cache, paging, mask
+    queries = Queries(*sides, rows, group, scale, work, padded_dim)
+    args = Split(items, each), Height(height), queries, cache, paging, mask, source
     plan.step(attend, chunks, *args, faults=paged.paging_faults("paged_attention", cache, paging))
 
 
@@ -261,9 +280,8 @@ def _plan_attention(
 def paged_attention(plan: Plan, out: Ref, q: Ref, cache: Ref, scale: float, **places: Ref) -> None:
     pages = paged.pages_of(cache, cache.layout)
     sides = paged.token_heads(plan, q), paged.token_heads(plan, out)
-    _plan_attention(
-        plan, *sides, *q.shape[:2], scale, pages, paged.paging_of(plan, pages, **places)
-    )
+    paging = paged.paging_of(plan, pages, **places)
+    _plan_attention(plan, sides, (q.shape[0], q.shape[1]), scale, pages, paging)
 
 
 def number_tokens(
@@ -277,14 +295,8 @@ def number_tokens(
         paging.sequences[token] = entry if position >= 0 else -1
 
 
-def _numbered(plan: Plan, cache: Pages, length: int, first: int, step: int) -> Paging:
-    batch, tokens = cache.pages, cache.pages * length
-    table, sequences, positions = (
-        plan.scratch((size,), DataType.INT64) for size in (batch, tokens, tokens)
-    )
-    paging = Paging(Rows(table, 1), batch, cache.runs * cache.width, sequences, positions)
-    plan.over(number_tokens, tokens, 4, paging, length, first, step)
-    return paging
+def _runs(plan: Plan, count: int, dim: int, like: Ref) -> Ref:
+    return plan.scratch((count * 2 * dim * LANES + paged.SLACK,), like.dtype)
 
 
 @lowers("attention")
@@ -293,16 +305,23 @@ def attention(
 ) -> None:
     batch, heads, length, dim = q.shape
     _, kv_heads, keys, _ = k.shape
-    layout = CacheLayout(batch, aligned(keys or 1, LANES), kv_heads, dim, k.dtype)
-    size = 2 * batch * layout.page_size * kv_heads * dim + paged.SLACK
-    cache = paged.pages_of(plan.scratch((size,), k.dtype), layout)
-    q_rows, k_rows, v_rows = (paged.batch_heads(with_adjacent_rows(plan, x)) for x in (q, k, v))
-    paged.write(plan, batch * keys, cache, _numbered(plan, cache, keys, 0, 1), k_rows, v_rows)
+    tokens, runs = batch * length, -(-keys // LANES)
+    table, sequences, positions = (
+        plan.scratch((n,), DataType.INT64) for n in (batch, tokens, tokens)
+    )
+    paging = Paging(Rows(table, 1), batch, keys, sequences, positions)
+    first, step = (keys - length, 1) if causal else (keys - 1, 0)
+    plan.over(number_tokens, tokens, 4, paging, length, first, step)
 
-    paging = _numbered(plan, cache, length, *((keys - length, 1) if causal else (keys - 1, 0)))
-    allowed = None
+    q_rows, k_rows, v_rows = (paged.batch_heads(with_adjacent_rows(plan, x)) for x in (q, k, v))
+    cache, allowed = Pages(None, batch, kv_heads, dim, max(runs, 1), LANES), None
+    # Few queries read each key about once, so a copy of them all would only cost memory traffic.
+    few = length * heads // kv_heads <= 2 * MOST_ROWS
+    if not few:
+        cache = cache._replace(data=_runs(plan, batch * kv_heads * runs, dim, k))
+        plan.over(paged.fill_runs, batch * kv_heads * runs, 8 * dim, cache, k_rows, v_rows)
     if mask is not None:
         mask = mask.viewed(mask.layout.broadcast((batch, heads, length, keys)))
         allowed = Mask(paged.batch_heads(mask), mask.strides[3])
-    sides = q_rows, paged.batch_heads(out)
-    _plan_attention(plan, *sides, batch * length, heads, scale, cache, paging, allowed)
+    sides, source = (q_rows, paged.batch_heads(out)), (k_rows, v_rows) if few else None
+    _plan_attention(plan, sides, (tokens, heads), scale, cache, paging, allowed, source)

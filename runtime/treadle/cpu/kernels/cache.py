@@ -7,10 +7,17 @@ as `[dim, tokens]`, so that one register meets a query with many keys, then its 
 
 from typing import Any, NamedTuple
 
-from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of, with_adjacent_rows
+from treadle.cpu.kernels.strided import (
+    Rows,
+    as_rows,
+    contiguous,
+    row_of,
+    transpose_block,
+    with_adjacent_rows,
+)
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Explain, Plan, Ref, Split, fault, part
-from treadle.cpu.vector import LANES, load, minimum, routine, scatter, store
+from treadle.cpu.vector import LANES, Pointer, load, minimum, routine, scatter, store
 from treadle.layout import CacheLayout
 from treadle.ops.checks import out_of_range
 from treadle_interfaces import DataType
@@ -134,15 +141,35 @@ def write_tokens(
     return 0
 
 
-def write(plan: Plan, tokens: int, cache: Pages, paging: Paging, k: Heads, v: Heads) -> None:
-    items = cache.heads * -(-tokens // _TOKENS_AT_ONCE)
-    cost = min(tokens, _TOKENS_AT_ONCE) * (15 + 0.6 * cache.dim)
-    faults = paging_faults("write_kv", cache, paging)
-    plan.over(write_tokens, items, cost, tokens, cache, paging, k, v, faults=faults)
-
-
 @lowers("write_kv")
 def write_kv(plan: Plan, cache: Ref, k: Ref, v: Ref, **places: Ref) -> None:
-    pages = pages_of(cache, cache.layout)
+    tokens, pages = k.shape[0], pages_of(cache, cache.layout)
     paging = paging_of(plan, pages, **places)
-    write(plan, k.shape[0], pages, paging, token_heads(plan, k), token_heads(plan, v))
+    items = pages.heads * -(-tokens // _TOKENS_AT_ONCE)
+    cost = min(tokens, _TOKENS_AT_ONCE) * (15 + 0.6 * pages.dim)
+    args = tokens, pages, paging, token_heads(plan, k), token_heads(plan, v)
+    plan.over(write_tokens, items, cost, *args, faults=paging_faults("write_kv", pages, paging))
+
+
+@routine
+def fill_run(run: Pointer, dim: int, k: Heads, v: Heads, entry: int, head: int, first: int) -> None:
+    """Lay out up to `LANES` tokens of one entry of a batch as a run."""
+    count = minimum(LANES, k.length - first)
+    keys, values = (
+        k.data + (entry * k.batch + head * k.head),
+        v.data + (entry * v.batch + head * v.head),
+    )
+    transpose_block(keys + first * k.token, k.token, run, LANES, dim, count)
+    for slot in range(count):
+        for i in range(0, dim, LANES):
+            value = load(values + ((first + slot) * v.token + i), dim - i)
+            store(run + ((LANES + slot) * dim + i), value, dim - i)
+
+
+def fill_runs(chunk: int, split: Split, cache: Pages, k: Heads, v: Heads) -> None:
+    """Each entry of a batch becomes one page."""
+    for item in part(split, chunk):
+        strip, run = divmod(item, cache.runs)
+        entry, head = divmod(strip, cache.heads)
+        target = cache.data + run_offset(cache, entry, head, run)
+        fill_run(target, cache.dim, k, v, entry, head, run * LANES)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.cpu.kernels.rows import position_of_largest
+from treadle.cpu.kernels.reductions import position_of_largest
 from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Ref, Split, fault, part

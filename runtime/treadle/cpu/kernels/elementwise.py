@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from treadle.cpu import vector
@@ -61,16 +62,16 @@ def gelu_tanh(x: Tile) -> Tile:
     return times_sigmoid(x, x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
-def _lower_formula(formula: Callable[..., Any], cost: float) -> None:
-    @lowers(formula.__name__)
-    def lower(plan: Plan, out: Ref, **inputs: Ref | Scalar) -> None:
+def _lower_formulas(*formulas: Callable[..., Any], cost: float) -> None:
+    def lower(formula: Callable[..., Any], plan: Plan, out: Ref, **inputs: Ref | Scalar) -> None:
         elementwise(plan, formula, out, *inputs.values(), cost=cost)
 
+    for formula in formulas:
+        lowers(formula.__name__)(partial(lower, formula))
 
-for _formula in add, sub, mul, div, relu, vector.where:
-    _lower_formula(_formula, _CHEAP)
-for _formula in vector.exp, vector.sqrt, vector.tanh, silu, silu_mul:
-    _lower_formula(_formula, _COSTLY)
+
+_lower_formulas(add, sub, mul, div, relu, vector.where, cost=_CHEAP)
+_lower_formulas(vector.exp, vector.sqrt, vector.tanh, silu, silu_mul, cost=_COSTLY)
 
 
 @lowers("gelu")

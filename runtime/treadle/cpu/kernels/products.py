@@ -9,7 +9,6 @@ from treadle.cpu.kernels.elementwise import add
 from treadle.cpu.kernels.strided import (
     Plane,
     contiguous,
-    copied,
     corner,
     elementwise,
     plane,
@@ -20,15 +19,21 @@ from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Ref, Split, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
+    HAS_BFLOAT_DOT,
     LANES,
     Pointer,
     Static,
+    Tile,
+    dot_pairs,
     fma,
     lane_sums,
+    load_pairs,
     load_row,
     load_tile,
+    maximum,
     minimum,
     prefetch_rows,
+    primitive,
     spread,
     stack,
     store_tile,
@@ -36,6 +41,7 @@ from treadle.cpu.vector import (
     zeros,
 )
 from treadle.layout import QuantLayout, indexed, reshaped
+from treadle.memory import aligned
 from treadle_interfaces import DataType
 
 COLUMNS = 4 if TARGET.registers == 32 else 2
@@ -43,14 +49,28 @@ MOST_ROWS = 6
 WIDTH = COLUMNS * LANES
 DEPTH = 128
 PACKED = DEPTH * WIDTH
-_BLOCK_BYTES = 384 << 10
-"""How much of the left operand should stay in the second-level cache."""
+FEW_ROWS = 16
+MOST_STRIPS = 16
+PARKED = MOST_STRIPS * 24 * LANES
+_EIGHTS = 7, 8, 13, 14, 15, 16
+_STRETCH_BYTES, _BLOCK_BYTES = 20 << 10, 448 << 10
+"""What should stay in the first and second levels of cache."""
+_MOST_WORK = 1 << 26
+"""Multiplications in one item, so that a cancel is soon seen."""
 
 
 @dataclass(frozen=True)
 class Shape(Static):
     rows: int
     columns: int
+    paired: bool = False
+    """Whether each lane takes two bfloat16 values at a time."""
+    streams: bool = False
+    """Whether the weights come from memory and are used once."""
+
+    @property
+    def stride(self) -> int:
+        return LANES * (1 + self.paired)
 
 
 class Sizes(NamedTuple):
@@ -59,34 +79,60 @@ class Sizes(NamedTuple):
     depth: int
     rows_at_once: int
     blocks: int
+    width: int
     strips: int
+    stretch: int
+
+
+@primitive
+def _add_products(tile: Shape, sums: Tile, *operands: Any) -> Tile:
+    x, x_stride, rows, w, w_stride, columns, count = operands
+    if tile.paired and count is None:
+        weights = transposed(load_pairs(w, tile.columns, w_stride, columns))
+        return dot_pairs(load_pairs(x, tile.rows, x_stride, rows), weights, sums)
+    weights = transposed(load_tile(w, tile.columns, 1, w_stride, columns, count))
+    return fma(load_tile(x, tile.rows, 1, x_stride, rows, count), weights, sums)
 
 
 def dot_products(
     chunk: int, split: Split, tile: Shape, sizes: Sizes, a: Plane, b: Plane, out: Pointer
 ) -> None:
-    """`a @ b.T`. Each output is summed lane by lane, and then across lanes, in any tile."""
-    whole = sizes.depth - sizes.depth % LANES
+    """`a @ b.T`. Each output is summed lane by lane, and then across lanes, in any tile.
+
+    A stretch of a tile's rows stays in the first-level cache while a few strips of `b` go by.
+    """
+    parked, pitch = stack("float32", PARKED), tile.columns * LANES
+    whole = sizes.depth - sizes.depth % tile.stride
     for item in part(split, chunk):
         block, strip = divmod(item, sizes.strips)
         matrix, first = block // sizes.blocks, block % sizes.blocks * sizes.rows_at_once
-        left = strip * tile.columns
-        w, columns = corner(b, matrix, left, 0), minimum(tile.columns, sizes.columns - left)
-        start = corner(a, matrix, 0, 0)
+        start, end = strip * sizes.width, minimum((strip + 1) * sizes.width, sizes.columns)
+        a_corner, b_corner = corner(a, matrix, 0, 0), corner(b, matrix, 0, 0)
         for top in range(first, minimum(first + sizes.rows_at_once, sizes.rows), tile.rows):
-            x, rows = start + top * a.row, sizes.rows - top
-            sums = zeros("float32", tile.rows, tile.columns)
-            for i in range(0, whole, LANES):
-                if tile.rows < MOST_ROWS:
-                    prefetch_rows(w + (tile.columns * b.row + i), tile.columns, b.row)
-                weights = transposed(load_tile(w + i, tile.columns, 1, b.row, columns))
-                sums = fma(load_tile(x + i, tile.rows, 1, a.row, rows), weights, sums)
-            if whole < sizes.depth:
-                rest = sizes.depth - whole
-                weights = transposed(load_tile(w + whole, tile.columns, 1, b.row, columns, rest))
-                sums = fma(load_tile(x + whole, tile.rows, 1, a.row, rows, rest), weights, sums)
-            target = out + ((matrix * sizes.rows + top) * sizes.columns + left)
-            store_tile(target, lane_sums(sums), sizes.columns, rows, columns)
+            x, rows = a_corner + top * a.row, sizes.rows - top
+            for near in range(0, maximum(whole, 1), sizes.stretch):
+                far = minimum(near + sizes.stretch, whole)
+                for left in range(start, end, tile.columns):
+                    w, columns = b_corner + left * b.row, minimum(tile.columns, end - left)
+                    place = parked + (left - start) * tile.rows * LANES
+                    sums = zeros("float32", tile.rows, tile.columns)
+                    if near > 0:
+                        sums = load_tile(place, tile.rows, tile.columns, pitch)
+                    for i in range(near, far, tile.stride):
+                        if tile.streams:
+                            prefetch_rows(w + (tile.columns * b.row + i), tile.columns, b.row)
+                        sums = _add_products(
+                            tile, sums, x + i, a.row, rows, w + i, b.row, columns, None
+                        )
+                    if far < whole:
+                        store_tile(place, sums, pitch)
+                        continue
+                    for i in range(whole, sizes.depth, LANES):
+                        sums = _add_products(
+                            tile, sums, x + i, a.row, rows, w + i, b.row, columns, sizes.depth - i
+                        )
+                    target = out + ((matrix * sizes.rows + top) * sizes.columns + left)
+                    store_tile(target, lane_sums(sums), sizes.columns, rows, columns)
 
 
 def outer_products(
@@ -132,23 +178,57 @@ def _multiply(plan: Plan, out: Ref, a: Ref, b: Ref, by_rows: bool) -> None:
     if not depth:
         elementwise(plan, same, out, 0.0)
         return
-    a = with_adjacent_rows(plan, a) if a.dtype == "float32" else copied(plan, a, DataType.FLOAT32)
-    height = 1 if rows == 1 else 4 if rows in (2, 3, 4, 7, 8) else MOST_ROWS
-    width = (4 if height == 1 else COLUMNS) if by_rows else WIDTH
-    fitting = max(height, _BLOCK_BYTES // (4 * (depth if by_rows else DEPTH + WIDTH)))
-    fitting = min(fitting, max(8 * height, (1 << 27) // (depth * width)))  # To notice a cancel.
+    few, wide = rows <= FEW_ROWS, TARGET.registers == 32
+    height = (
+        1
+        if rows == 1
+        else 4
+        if rows <= 4
+        else 8
+        if by_rows and wide and rows in _EIGHTS
+        else MOST_ROWS
+    )
+    paired = by_rows and HAS_BFLOAT_DOT and a.dtype == b.dtype == "bfloat16"
+    a = _aligned_rows(plan, a, a.dtype if paired else DataType.FLOAT32, by_rows and columns >= 64)
+    if by_rows:
+        tile = Shape(height, {1: 4, 8: 3}.get(height, COLUMNS), paired, few)
+        strips = _BLOCK_BYTES // (tile.columns * depth * b.dtype.itemsize)
+        width = tile.columns * (1 if rows <= height else max(1, min(strips, MOST_STRIPS)))
+        stretch = depth if rows == 1 else _STRETCH_BYTES // (height * a.dtype.itemsize)
+        fitting = max(height, _MOST_WORK // (depth * width))
+    else:
+        tile, width, stretch = Shape(height, COLUMNS), WIDTH, DEPTH
+        fitting = max(
+            height, min(_BLOCK_BYTES // (4 * (DEPTH + WIDTH)), _MOST_WORK // (depth * width))
+        )
     at_once = -(-rows // (-(-rows // fitting) * height)) * height
-    sizes = Sizes(rows, columns, depth, at_once, -(-rows // at_once), -(-columns // width))
+    stretch = aligned(-(-depth // -(-depth // stretch)), tile.stride)
+    sizes = Sizes(
+        rows, columns, depth, at_once, -(-rows // at_once), width, -(-columns // width), stretch
+    )
     plan.over(
         dot_products if by_rows else outer_products,
         prod(batch) * sizes.blocks * sizes.strips,
         20 + depth * width * (0.15 + at_once / 70),
-        Shape(height, width),
+        tile,
         sizes,
         _matrices(plan, a, tuple(batch)),
         _matrices(plan, with_adjacent_rows(plan, b), tuple(batch)),
         out,
     )
+
+
+def _aligned_rows(plan: Plan, x: Ref, dtype: DataType, reused: bool) -> Ref:
+    """If `reused`, its rows start on cache lines and do not compete for the same sets."""
+    *outer, length = x.shape
+    pitch = x.strides[-2] * dtype.itemsize
+    awkward = reused and outer[-1] > 1 and (pitch % 64 or pitch % 2048 == 0)
+    if x.dtype == dtype and not awkward:
+        return with_adjacent_rows(plan, x)
+    padded = (aligned(length * dtype.itemsize) | 64) // dtype.itemsize if reused else length
+    copy = _index(plan.scratch((*outer, padded), dtype), ..., slice(length))
+    elementwise(plan, same, copy, x)
+    return copy
 
 
 def _flattened(plan: Plan, x: Ref) -> Ref:

@@ -1,7 +1,8 @@
-"""One kernel that applies any formula over operands of any strides, and the copies built on it."""
+"""Any formula over operands of any strides, and the copies that other ops are built on."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,13 +12,18 @@ from treadle.cpu.plan import Plan, Ref, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
+    Static,
     Tile,
+    flipped,
     gather,
+    load_tile,
     minimum,
     primitive,
     routine,
     saturated,
     scatter,
+    store,
+    store_tile,
 )
 from treadle.layout import Shape, merged_axes, reshaped
 from treadle_interfaces import DataType, Scalar
@@ -43,52 +49,116 @@ class Blocks(NamedTuple):
     total: int
 
 
+@dataclass(frozen=True)
+class Steps(Static):
+    """Each operand's stride along the lanes, where it is 0 or 1, and otherwise None."""
+
+    known: tuple[int | None, ...]
+
+
 def plane(plan: Plan, ref: Ref, outer: list[tuple[int, int]], row: int, column: int) -> Plane:
     table = [len(outer), *(number for axis in reversed(outer) for number in axis)]
     return Plane(ref, plan.constant(table, "int64"), row, column)
 
 
 @routine
+def _matrix_offset(outer: Pointer, matrix: int) -> int:
+    offset = 0
+    for axis in range(outer[0] - 1):
+        matrix, at = divmod(matrix, outer[1 + 2 * axis])
+        offset += at * outer[2 + 2 * axis]
+    last: int = outer[2 * outer[0]]  # With no axes this is the count, 0.
+    return offset + matrix * last
+
+
+@routine
 def corner(plane: Plane, matrix: int, row: int, column: int) -> Any:
     """The address of one element."""
-    offset = row * plane.row + column * plane.column
-    for axis in range(plane.outer[0]):
-        size = plane.outer[1 + 2 * axis]
-        offset += matrix % size * plane.outer[2 + 2 * axis]
-        matrix //= size
-    return plane.data + offset
-
-
-@primitive
-def _evaluate(formula: Callable[..., Tile], planes: Any, corners: Any, *place: int) -> Tile:
-    row, column, count = place
-    return formula(
-        *(
-            gather(start + (row * of.row + column * of.column), of.column, count)
-            for of, start in zip(planes, corners, strict=False)
-            if of is not None
-        )
+    return plane.data + (
+        _matrix_offset(plane.outer, matrix) + row * plane.row + column * plane.column
     )
 
 
+@routine
+def _block(blocks: Blocks, item: int) -> tuple[int, int, int, int, int]:
+    """Its matrix, its top left corner and its size."""
+    matrix, block = divmod(item, blocks.total)
+    down, along = divmod(block, blocks.across)
+    top, left = down * blocks.height, along * blocks.width
+    height, width = (
+        minimum(blocks.height, blocks.rows - top),
+        minimum(blocks.width, blocks.columns - left),
+    )
+    return matrix, top, left, height, width
+
+
+@primitive
+def _evaluate(formula: Any, steps: Steps, planes: Any, starts: Any, *place: int) -> None:
+    """One register of the first plane, from the others."""
+    row, column, count = place
+    places = []
+    for known, of, start in zip(steps.known, planes, starts, strict=False):
+        step = of.column if known is None else known
+        places.append((start + (row * of.row + column * step), step))
+    (target, step), *sources = places
+    value = formula(*(gather(*source, count) for source in sources))
+    scatter(target, step, saturated(target, value), count)
+
+
 def apply_formula(
-    chunk: int, split: Split, blocks: Blocks, formula: Any, out: Plane, a: Plane, b: Any, c: Any
+    chunk: int,
+    split: Split,
+    blocks: Blocks,
+    formula: Any,
+    steps: Steps,
+    out: Plane,
+    a: Plane,
+    b: Plane,
+    c: Plane,
 ) -> None:
+    planes = out, a, b, c
     for item in part(split, chunk):
-        matrix, block = divmod(item, blocks.total)
-        top, left = block // blocks.across * blocks.height, block % blocks.across * blocks.width
-        width = minimum(blocks.width, blocks.columns - left)
-        target, first = corner(out, matrix, top, left), corner(a, matrix, top, left)
-        corners = (
-            first,
-            first if b is None else corner(b, matrix, top, left),
-            first if c is None else corner(c, matrix, top, left),
-        )
-        for row in range(minimum(blocks.height, blocks.rows - top)):
-            for column in range(0, width, LANES):
-                value = _evaluate(formula, (a, b, c), corners, row, column, width - column)
-                at: Pointer = target + (row * out.row + column * out.column)
-                scatter(at, out.column, saturated(at, value), width - column)
+        matrix, top, left, height, width = _block(blocks, item)
+        at = matrix, top, left
+        starts = corner(out, *at), corner(a, *at), corner(b, *at), corner(c, *at)
+        whole = width - width % LANES
+        for row in range(height):
+            for column in range(0, whole, LANES):
+                _evaluate(formula, steps, planes, starts, row, column, LANES)
+            if whole < width:
+                _evaluate(formula, steps, planes, starts, row, whole, width - whole)
+
+
+@routine
+def transpose_block(
+    source: Pointer,
+    source_stride: int,
+    target: Pointer,
+    target_stride: int,
+    height: int,
+    width: int,
+) -> None:
+    """Fill `height` rows of `width` elements from `width` rows of `height`."""
+    for left in range(0, width, LANES):
+        for top in range(0, height, LANES):
+            start, end = (
+                source + (left * source_stride + top),
+                target + (top * target_stride + left),
+            )
+            if height - top >= LANES and width - left >= LANES:
+                square = flipped(load_tile(start, LANES, 1, source_stride))
+                store_tile(end, saturated(end, square), target_stride)
+            else:
+                for row in range(minimum(LANES, height - top)):
+                    values = gather(start + row, source_stride, width - left)
+                    store(end + row * target_stride, saturated(end, values), width - left)
+
+
+def transpose_blocks(chunk: int, split: Split, blocks: Blocks, out: Plane, x: Plane) -> None:
+    for item in part(split, chunk):
+        matrix, top, left, height, width = _block(blocks, item)
+        source, target = corner(x, matrix, top, left), corner(out, matrix, top, left)
+        transpose_block(source, x.column, target, out.row, height, width)
 
 
 @primitive
@@ -108,7 +178,7 @@ def elementwise(
 ) -> None:
     """Plan `out = formula(*inputs)`, with broadcasting. `cost` is in nanoseconds per element."""
     if not out.layout.size:
-        return
+        return None
     refs = [out, *(_operand(plan, value, out.dtype) for value in inputs)]
     axes = merged_axes(out.shape, [ref.layout.broadcast(out.shape).strides for ref in refs])
     unit = 1, (1,) * len(refs)
@@ -123,6 +193,12 @@ def elementwise(
     elif axes and axes[-1][0] * columns < 256:
         axes.sort(key=lambda axis: axis[0])
     rows, row_strides = axes.pop() if axes else unit
+    flippable = min(rows, columns) >= LANES and column_strides[0] == 1
+    transposed = [at for at in crossing if flippable and row_strides[at] == 1]
+    if transposed and formula is not same:  # Turning it first is quicker than gathering it.
+        whole = refs[transposed[0]]
+        refs[transposed[0]] = copied(plan, whole.viewed(whole.layout.broadcast(out.shape)))
+        return elementwise(plan, formula, *refs, cost=cost)
     width = min(columns, 64 if crossing and rows > 1 else 4096)
     height = min(rows, 4096 // width)
     across = -(-columns // width)
@@ -133,8 +209,11 @@ def elementwise(
     ]
     items = blocks.total * prod(size for size, _ in axes)
     nanoseconds = 20 + height * (2 + width * (cost + 0.5 * len(crossing)))
-    unused = [None] * (4 - len(planes))
-    plan.over(apply_formula, items, nanoseconds, blocks, formula, *planes, *unused)
+    if transposed:
+        return plan.over(transpose_blocks, items, nanoseconds / 2, blocks, *planes)
+    steps = Steps(tuple(stride if stride in (0, 1) else None for stride in column_strides))
+    unused = [planes[0]] * (4 - len(planes))  # `steps` says how many there really are.
+    return plan.over(apply_formula, items, nanoseconds, blocks, formula, steps, *planes, *unused)
 
 
 def copied(plan: Plan, x: Ref, dtype: DataType | None = None) -> Ref:

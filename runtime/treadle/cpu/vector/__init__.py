@@ -17,6 +17,7 @@ from treadle.cpu.vector.access import (
     store_tile,
     zeros,
 )
+from treadle.cpu.vector.bfloat import HAS_BFLOAT_DOT, dot_pairs, load_pairs
 from treadle.cpu.vector.bridge import Static, primitive, routine
 from treadle.cpu.vector.functions import (
     ROUNDER,
@@ -32,6 +33,7 @@ from treadle.cpu.vector.lanes import (
     evens,
     first_lanes,
     first_true,
+    flipped,
     fma,
     halves,
     how_many,
@@ -53,17 +55,20 @@ from treadle.cpu.vector.pointer import Pointer
 from treadle.cpu.vector.tile import LANES, Tile
 
 __all__ = [
+    "HAS_BFLOAT_DOT",
     "LANES",
-    "Pointer",
     "ROUNDER",
+    "Pointer",
     "Static",
     "Tile",
     "bits_as",
     "cos_turns",
+    "dot_pairs",
     "evens",
     "exp",
     "first_lanes",
     "first_true",
+    "flipped",
     "fma",
     "gather",
     "gather_words",
@@ -74,6 +79,7 @@ __all__ = [
     "largest",
     "load",
     "load_at",
+    "load_pairs",
     "load_row",
     "load_tile",
     "maximum",

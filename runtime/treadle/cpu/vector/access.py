@@ -49,7 +49,7 @@ def prefetch(pointer: Pointer, lines: int = 1) -> None:
 
 
 def _by_count(count: Any, whole: Callable[[], Any], partial: Callable[[Any], Any]) -> ir.Value:
-    if count is None:
+    if count is None or (isinstance(count, int) and count >= LANES):
         return whole()
     is_whole = (Tile.of(count) >= LANES).value
     return either(is_whole, whole, lambda: partial(first_lanes(count).value))
@@ -100,22 +100,28 @@ def gather_words(pointer: Pointer, stride: int, count: int) -> Tile:
 
 
 @primitive
-def gather(pointer: Pointer, stride: int, count: int) -> Tile:
+def gather(pointer: Pointer, stride: Any, count: int) -> Tile:
     """Like `load`, for elements `stride` apart. The lanes from `count` on are arbitrary."""
-    of, step = ir.VectorType(pointer.element, LANES), Tile.of(stride)
-
-    def scattered() -> ir.Value:
-        return _read_apart(pointer, of.element, stride, count)
+    step = Tile.of(stride)
 
     def not_adjacent() -> ir.Value:
-        return either((step == 0).value, lambda: repeated(pointer.read(of.element)), scattered)
+        return either(
+            (step == 0).value,
+            lambda: repeated(pointer.read(pointer.element)),
+            lambda: _read_apart(pointer, pointer.element, stride, count),
+        )
 
+    if isinstance(stride, int) and stride in (0, 1):
+        return load(pointer, count) if stride else Tile.of(pointer[0]).vector()
     return pointer.widen(either((step == 1).value, lambda: _read(pointer, count), not_adjacent))
 
 
 @primitive
 def scatter(pointer: Pointer, stride: int, value: Tile, count: int) -> None:
     """Like `store`, for elements `stride` apart."""
+    if isinstance(stride, int) and stride == 1:
+        store(pointer, value, count)
+        return
     builder = emit()
     with builder.if_else((Tile.of(stride) == 1).value, likely=True) as (adjacent, apart):
         with adjacent:
@@ -128,7 +134,7 @@ def scatter(pointer: Pointer, stride: int, value: Tile, count: int) -> None:
                 (pointer + lane * stride).write((spilled + lane).read(pointer.element))
 
 
-def _rows(pointer: Pointer, rows: int, stride: int, valid: int | None) -> list[Pointer]:
+def row_pointers(pointer: Pointer, rows: int, stride: int, valid: int | None) -> list[Pointer]:
     """Rows from `valid` on repeat the last valid one, so a partial tile needs no other code."""
     index: Any = range(rows)
     if valid is not None:
@@ -159,7 +165,7 @@ def load_tile(
     """Rows of consecutive registers, `stride` elements apart, each `count` elements long."""
     grid = [
         [load(row + c * LANES, _less(count, c * LANES)).value for c in range(columns)]
-        for row in _rows(pointer, rows, stride, valid)
+        for row in row_pointers(pointer, rows, stride, valid)
     ]
     return Tile(pointer.kind, grid)
 
@@ -173,7 +179,7 @@ def load_at(pointer: Pointer, offsets: Pointer, columns: int) -> Tile:
 @primitive
 def spread(pointer: Pointer, rows: int, stride: int, valid: int | None = None) -> Tile:
     """A column of registers, each filled with one element."""
-    grid = [[row[0].vector().value] for row in _rows(pointer, rows, stride, valid)]
+    grid = [[row[0].vector().value] for row in row_pointers(pointer, rows, stride, valid)]
     return Tile(pointer.kind, grid)
 
 
@@ -187,7 +193,7 @@ def store_tile(
     pitch: int = LANES,
 ) -> None:
     """Store the first `valid` rows. Within a row, registers start `pitch` elements apart."""
-    for r, row in enumerate(_rows(pointer, tile.rows, stride, None)):
+    for r, row in enumerate(row_pointers(pointer, tile.rows, stride, None)):
         with emit().if_then((Tile.of(tile.rows if valid is None else valid) > r).value):
             for c in range(tile.columns):
                 register = Tile(tile.kind, [[tile.at(r, c)]])
@@ -200,5 +206,5 @@ def _less(count: Any, used: int) -> Any:
 
 @primitive
 def prefetch_rows(pointer: Pointer, rows: int, stride: int) -> None:
-    for row in _rows(pointer, rows, stride, None):
+    for row in row_pointers(pointer, rows, stride, None):
         prefetch(row)

@@ -36,7 +36,7 @@ _KIND_OF = {scalar: kind for kind, scalar in _SCALARS.items()}
 
 @dataclass(frozen=True)
 class Static:
-    """The base of arguments that are fixed at compile time. Kernels read their fields as literals."""
+    """An argument that is fixed at compile time. Kernels read its fields as literals."""
 
 
 class TileType(types.Type):  # type: ignore[misc]
@@ -79,7 +79,8 @@ class _StaticFields(AttributeTemplate):  # type: ignore[misc]
 
 @lower_getattr_generic(StaticType)  # type: ignore[untyped-decorator]
 def _lower_field(context: Any, builder: Any, static: StaticType, _: Any, name: str) -> ir.Value:
-    return Tile.of(getattr(static.value, name)).value
+    value = getattr(static.value, name)
+    return ADDRESS(None) if isinstance(value, str) else Tile.of(value).value
 
 
 def _unpack(of: Any, value: ir.Value) -> Any:
@@ -165,14 +166,14 @@ _NUMBERS = types.Number, types.Boolean
 _BINARY = [(TileType, TileType)]
 _BINARY += [pair for of in _NUMBERS for pair in ((TileType, of), (of, TileType))]
 for _name in "add", "sub", "mul", "truediv", "and", "or", "xor", "lshift", "rshift":
-    for _key in f"__{_name}__", f"__i{_name}__":
-        _operator(getattr(operator, _key), getattr(operator, f"__{_name}__"), *_BINARY)
-for _key in operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne:
-    _operator(_key, _key, *_BINARY)
-for _key in operator.neg, operator.invert, abs:
-    _operator(_key, _key, (TileType,))
-for _key in operator.add, operator.iadd:
-    _operator(_key, operator.add, (PointerType, types.Integer))
+    for _spelling in f"__{_name}__", f"__i{_name}__":
+        _operator(getattr(operator, _spelling), getattr(operator, f"__{_name}__"), *_BINARY)
+for _comparison in operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne:
+    _operator(_comparison, _comparison, *_BINARY)
+for _unary in operator.neg, operator.invert, abs:
+    _operator(_unary, _unary, (TileType,))
+for _addition in operator.add, operator.iadd:
+    _operator(_addition, operator.add, (PointerType, types.Integer))
 _operator(operator.getitem, operator.getitem, (PointerType, types.Integer))
 _operator(
     operator.setitem, operator.setitem, *((PointerType, types.Integer, of) for of in _NUMBERS)

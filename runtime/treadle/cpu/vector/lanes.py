@@ -74,7 +74,7 @@ def splat(x: Operand) -> Tile:
 
 
 @primitive
-def saturated(pointer: Pointer, x: Tile) -> Tile:
+def saturated(pointer: Pointer, x: Tile) -> Any:
     """`x`, made safe to store: floats bound for an integer dtype are clamped, and NaN is 0."""
     if not x.is_float or "int" not in pointer.dtype:
         return x
@@ -87,7 +87,7 @@ def saturated(pointer: Pointer, x: Tile) -> Tile:
 
 
 @primitive
-def first_lanes(count: int) -> Tile:
+def first_lanes(count: int) -> Any:
     """True in the first `count` lanes."""
     lanes = Tile("int32", [[constant(ir.VectorType(I32, LANES), range(LANES))]])
     return lanes < maximum(minimum(count, LANES), 0)
@@ -97,6 +97,16 @@ def first_lanes(count: int) -> Tile:
 def transposed(tile: Tile) -> Tile:
     """The grid of registers, transposed. Lanes stay where they are."""
     return Tile(tile.kind, list(zip(*tile.grid, strict=True)))
+
+
+@primitive
+def flipped(square: Tile) -> Tile:
+    """A column of `LANES` registers, with lanes and rows exchanged."""
+    rows = [Tile(square.kind, [row]) for row in square.grid]
+    for _ in range(LANES.bit_length() - 1):
+        pairs = map(interleave, rows[: LANES // 2], rows[LANES // 2 :])
+        rows = [Tile(square.kind, [[value]]) for pair in pairs for value in pair.grid[0]]
+    return Tile(square.kind, [row.grid[0] for row in rows])
 
 
 def _fold(kind: str, registers: list[ir.Value], fn: Callable[[Tile, Tile], Tile]) -> ir.Value:
@@ -160,12 +170,12 @@ def first_true(mask: Tile) -> Any:
 @primitive
 def evens(pair: Tile) -> Tile:
     """Every other value of a row of two registers."""
-    return Tile(pair.kind, [[shuffle(*pair.grid[0], range(0, 2 * LANES, 2))]])
+    return Tile(pair.kind, [[shuffle(pair.at(0, 0), pair.at(0, 1), range(0, 2 * LANES, 2))]])
 
 
 @primitive
 def odds(pair: Tile) -> Tile:
-    return Tile(pair.kind, [[shuffle(*pair.grid[0], range(1, 2 * LANES, 2))]])
+    return Tile(pair.kind, [[shuffle(pair.at(0, 0), pair.at(0, 1), range(1, 2 * LANES, 2))]])
 
 
 @primitive

@@ -1,0 +1,81 @@
+"""What quantized inference costs in accuracy, beside llama.cpp on the same text."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import anyio
+import numpy as np
+
+from benchmarks.harness import Row, Setting
+from benchmarks.llama_peer import LlamaCpp
+from benchmarks.models import model_file
+from benchmarks.peers import cpu_backend
+from hub import DEFAULT_MODEL, locate
+from llama import Conversation, Llama
+from vocabulary import Vocabulary
+
+LENGTH = 512
+TOPICS = (
+    "execmodel",
+    "objects",
+    "exceptions",
+    "import",
+    "async",
+    "formatstrings",
+    "debugger",
+    "types",
+)
+"""Pages of the Python reference, which every Python ships."""
+KINDS = "Q8_0", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q3_K_M", "Q2_K"
+
+
+def _log_softmax(logits: Any) -> Any:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True, dtype=np.float64)).astype("f4")
+
+
+def _ours(setting: Setting, texts: list[list[int]], path: Path, quantize: str | None = None) -> Any:
+    with cpu_backend(setting.threads) as backend:
+        model = anyio.run(Llama.load, backend, path, quantize)
+        return [_log_softmax(Conversation(model, LENGTH).logits(ids).to_numpy()) for ids in texts]
+
+
+def _theirs(setting: Setting, texts: list[list[int]], path: Path, flash: bool) -> Any:
+    results = []
+    with closing(LlamaCpp(path, setting.threads, LENGTH, flash=flash)) as peer:
+        for ids in texts:
+            peer.truncate(0)
+            results.append(_log_softmax(peer.feed(ids, 0, len(ids))))
+    return results
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    folder = locate(DEFAULT_MODEL)
+    encode = Vocabulary.from_folder(folder).encode
+    texts = [encode(" ".join(topics[name].split()))[:LENGTH] for name in TOPICS]
+    exact = _ours(setting, texts, folder)
+
+    def divergence(results: Any) -> float:
+        pairs = zip(exact, results, strict=True)
+        return float(np.concatenate([(np.exp(p) * (p - q)).sum(-1) for p, q in pairs]).mean())
+
+    def perplexity(results: Any) -> float:
+        pairs = zip(texts, results, strict=True)
+        return float(
+            np.exp(-np.concatenate([p[range(len(ids) - 1), ids[1:]] for ids, p in pairs]).mean())
+        )
+
+    for kind in KINDS:
+        path = model_file("SmolLM2", kind)
+        ours, theirs = _ours(setting, texts, path), _theirs(setting, texts, path, flash=True)
+        if kind == "Q8_0":
+            best = min(divergence(theirs), divergence(_theirs(setting, texts, path, flash=False)))
+            at_load = _ours(setting, texts, folder, "q8_0")
+            for source, results in ("from the GGUF", ours), ("quantized at load", at_load):
+                job = f"Q8_0 {source}: mean KL divergence from float32"
+                yield Row(job, figure=divergence(results), target=f"llama.cpp's {best:.4g}")
+        target = f"llama.cpp's {perplexity(theirs):.4g}, plus 1%"
+        yield Row(f"{kind}: perplexity", figure=perplexity(ours), target=target)

@@ -1,0 +1,71 @@
+"""Getting each contender ready: Treadle, PyTorch and ONNX Runtime."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import anyio
+import numpy as np
+
+import treadle
+
+
+@contextmanager
+def cpu_backend(threads: int) -> Iterator[treadle.ComputeBackend]:
+    backend = treadle.registry.create("cpu", threads=threads)
+    anyio.run(backend.initialize)
+    try:
+        yield backend
+    finally:
+        anyio.run(backend.shutdown)
+
+
+def pytorch(threads: int) -> Any:
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    return torch
+
+
+def onnx_node(
+    op: str,
+    x: Mapping[str, Any],
+    weights: Sequence[Sequence[Any]],
+    threads: int,
+    **attributes: Any,
+) -> Callable[[], Any]:
+    """A session that applies one op to `x` and each set of weights, and gives the last result."""
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    nodes, constants, outputs = [], [], []
+    for copy, arrays in enumerate(weights):
+        names = [f"w{copy}_{at}" for at in range(len(arrays))]
+        constants += map(numpy_helper.from_array, arrays, names)
+        nodes.append(helper.make_node(op, [*x, *names], [f"y{copy}"], **attributes))
+        outputs.append(helper.make_empty_tensor_value_info(f"y{copy}"))
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(of.dtype), of.shape)
+        for name, of in x.items()
+    ]
+    model = helper.make_model(
+        helper.make_graph(nodes, op, inputs, outputs, constants),
+        opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=10,
+    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its threads spin while it runs, as by default, but not on into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Equal weights must stay separate copies, or they would fit in the cache.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, dict(x))[-1]
+
+
+def as_array(result: Any) -> Any:
+    """Any contender's result, for checking."""
+    if hasattr(result, "to_numpy"):
+        return result.to_numpy()
+    return result.double().numpy() if hasattr(result, "double") else np.asarray(result)

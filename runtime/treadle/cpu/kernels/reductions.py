@@ -1,0 +1,201 @@
+"""Sums, maxima and their positions. Each result is one thread's work, in one fixed order."""
+
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+from treadle.cpu.kernels.strided import (
+    Plane,
+    Rows,
+    as_rows,
+    axis_last,
+    contiguous,
+    corner,
+    plane,
+    row_of,
+)
+from treadle.cpu.kernels.table import lowers
+from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.vector import (
+    LANES,
+    Pointer,
+    Static,
+    Tile,
+    first_lanes,
+    first_true,
+    gather,
+    how_many,
+    largest,
+    load,
+    load_row,
+    maximum,
+    minimum,
+    primitive,
+    routine,
+    splat,
+    stack,
+    store,
+    to,
+    total,
+    where,
+    zeros,
+)
+from treadle.layout import merged_axes
+
+UNROLL = 4
+STRETCH = UNROLL * LANES
+_COLUMNS_AT_ONCE = 512
+
+
+@primitive
+def widest(x: Tile) -> Tile:
+    """In the widest kind, where sums neither overflow nor drift."""
+    return x.to("float64" if x.is_float else "int64")
+
+
+@routine
+def row_sum(x: Pointer, n: int) -> Any:
+    whole = n - n % STRETCH
+    rest = widest(load(x, 0))
+    sums = rest + zeros("int32", 1, UNROLL)
+    for i in range(0, whole, STRETCH):
+        sums += widest(load_row(x + i, UNROLL))
+    for i in range(whole, n, LANES):
+        rest += widest(load(x + i, n - i))
+    return total(sums) + total(rest)
+
+
+@routine
+def row_peak(x: Pointer, n: int) -> Any:
+    """The largest of at least one value, and whether any is NaN, which then spoils the former."""
+    whole = n - n % STRETCH
+    rest = splat(x[0])
+    peaks, nans = rest + zeros("int32", 1, UNROLL), 0
+    for i in range(0, whole, STRETCH):
+        values = load_row(x + i, UNROLL)
+        peaks = maximum(peaks, values)
+        nans += how_many(values != values)
+    for i in range(whole, n, LANES):
+        value = where(first_lanes(n - i), load(x + i, n - i), rest)
+        rest = maximum(rest, value)
+        nans += how_many(value != value)
+    return maximum(largest(peaks), largest(rest)), nans > 0
+
+
+@routine
+def position_of_largest(x: Pointer, n: int) -> Any:
+    peak, has_nan = row_peak(x, n)
+    for i in range(0, n, LANES):
+        value = load(x + i, n - i)
+        lane = first_true(((value != value) if has_nan else (value == peak)) & first_lanes(n - i))
+        if lane < LANES:
+            return i + lane
+    return 0  # Only if another thread is writing the row.
+
+
+def sum_rows(chunk: int, split: Split, n: int, x: Rows, divisor: Any, out: Pointer) -> None:
+    for row in part(split, chunk):
+        if divisor is None:
+            out[row] = row_sum(row_of(x, row), n)
+        else:
+            out[row] = row_sum(row_of(x, row), n) / divisor
+
+
+def max_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
+    for row in part(split, chunk):
+        source = row_of(x, row)
+        peak, has_nan = row_peak(source, n)
+        out[row] = source[position_of_largest(source, n)] if has_nan else peak
+
+
+def argmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
+    for row in part(split, chunk):
+        out[row] = position_of_largest(row_of(x, row), n)
+
+
+@dataclass(frozen=True)
+class Columns(Static):
+    """A reduction with one lane for each result, for axes whose elements lie apart."""
+
+    op: str
+    wide: str
+
+    @property
+    def adds(self) -> bool:
+        return self.op in ("sum", "mean")
+
+    @property
+    def finds(self) -> bool:
+        return self.op == "argmax"
+
+
+def reduce_columns(
+    chunk: int,
+    split: Split,
+    n: int,
+    x: Plane,
+    how: Columns,
+    columns: int,
+    divisor: Any,
+    out: Pointer,
+) -> None:
+    results, places = stack(how.wide, _COLUMNS_AT_ONCE), stack("int64", _COLUMNS_AT_ONCE)
+    across = (columns + _COLUMNS_AT_ONCE - 1) // _COLUMNS_AT_ONCE
+    for item in part(split, chunk):
+        matrix, left = item // across, item % across * _COLUMNS_AT_ONCE
+        source, width = corner(x, matrix, 0, left), minimum(_COLUMNS_AT_ONCE, columns - left)
+        for i in range(0, width, LANES):
+            store(results + i, gather(source + i * x.column, x.column, width - i))
+            store(places + i, 0)
+        for row in range(1, n):
+            for i in range(0, width, LANES):
+                value = to(
+                    how.wide, gather(source + (row * x.row + i * x.column), x.column, width - i)
+                )
+                so_far = load(results + i)
+                better = ~(value <= so_far) & (so_far == so_far)
+                store(results + i, so_far + value if how.adds else where(better, value, so_far))
+                if how.finds and how_many(better) > 0:
+                    store(places + i, where(better, row, load(places + i)))
+        for i in range(0, width, LANES):
+            target = out + (matrix * columns + left + i)
+            if how.finds:
+                store(target, load(places + i), width - i)
+            elif divisor is None:
+                store(target, load(results + i), width - i)
+            else:
+                store(target, load(results + i) / divisor, width - i)
+
+
+def over_rows(plan: Plan, kernel: Any, cost: float, x: Ref, *args: Any) -> None:
+    """Plan `kernel(chunk, split, n, rows, *args)`. `cost` is in nanoseconds per element."""
+    n = x.shape[-1]
+    plan.over(kernel, prod(x.shape[:-1]), 15 + cost * n, n, as_rows(plan, x), *args)
+
+
+def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object) -> None:
+    if axis is None:
+        if op != "argmax":  # Order does not matter, so follow the memory.
+            x = x.viewed(
+                x.layout.permuted(sorted(range(len(x.shape)), key=lambda at: -x.strides[at]))
+            )
+        x, axis = contiguous(plan, x).reshaped(x.layout.size), 0
+    x = axis_last(x, axis)
+    *outer, n = x.shape
+    divisor = float(n) if op == "mean" else None
+    if n and outer and (x.strides[-1] != 1 or n < LANES):
+        *axes, (columns, (step,)) = merged_axes(x.shape[:-1], [x.strides[:-1]]) or [(1, (1,))]
+        source = plane(plan, x, [(size, stride) for size, (stride,) in axes], x.strides[-1], step)
+        wide = ("float64" if op in ("sum", "mean") else "float32") if x.dtype.is_float else "int64"
+        items = prod(outer) // columns * -(-columns // _COLUMNS_AT_ONCE)
+        cost = 30 + n * (2 + min(columns, _COLUMNS_AT_ONCE) * (0.1 if step == 1 else 0.5))
+        plan.over(reduce_columns, items, cost, n, source, Columns(op, wide), columns, divisor, out)
+    elif op in ("sum", "mean"):
+        over_rows(plan, sum_rows, 0.08, x, divisor, out)
+    else:
+        over_rows(plan, max_rows if op == "max" else argmax_rows, 0.06, x, out)
+
+
+for _op in "sum", "mean", "max", "argmax":
+    lowers(_op)(partial(_reduce, _op))
