@@ -1,0 +1,102 @@
+"""Compile Triton kernels for a named architecture, which needs neither a GPU nor PyTorch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle.cuda.driver import Gpu
+from treadle_interfaces import KernelError
+
+HIDDEN_ARGUMENTS = np.uint64(0), np.uint64(0)
+"""Triton appends two scratch pointers to every kernel's parameters. No kernel here uses them."""
+
+WARP = 32
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An argument that is passed at launch, with a type such as "i32" or "*fp16"."""
+
+    type: str
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An argument that is compiled in."""
+
+    value: Any
+
+
+class Variant(NamedTuple):
+    """All that decides a kernel's machine code."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    """In the kernel's order: parameters, constants, and tuples of them."""
+    aligned: tuple[bool, ...]
+    """Whether 16 divides each parameter. Wide loads depend on it, and nothing checks it later."""
+    warps: int
+    stages: int
+    registers: int | None
+    """For each thread. Left to choose, the assembler may spill a few to fit one more program."""
+
+
+class Binary(NamedTuple):
+    name: str
+    cubin: bytes
+    ptx: str
+    shared_memory: int
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return fn(tree)
+    return getattr(tree, "_make", tuple)([map_leaves(fn, item) for item in tree])
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(tree, tuple):
+        for at, item in enumerate(tree):
+            yield from leaves(item, (*path, at))
+    else:
+        yield path, tree
+
+
+def build(variant: Variant, gpu: Gpu) -> Binary:
+    """Triton keeps the result on disk. The pipeline is as deep as shared memory allows."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    kernel, found = variant.kernel, list(leaves(variant.arguments))
+    types = map_leaves(lambda leaf: getattr(leaf, "type", "constexpr"), variant.arguments)
+    constants = {path: leaf.value for path, leaf in found if isinstance(leaf, Constant)}
+    parameters = (path for path, leaf in found if isinstance(leaf, Parameter))
+    hints = {
+        path: [["tt.divisibility", 16]]
+        for path, aligned in zip(parameters, variant.aligned, strict=True)
+        if aligned
+    }
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, hints)
+    options = {
+        "num_warps": variant.warps,
+        "maxnreg": variant.registers,
+        "enable_fp_fusion": True,
+        "enable_reflect_ftz": False,
+    }
+    target = GPUTarget("cuda", gpu.capability, WARP)
+    for stages in range(variant.stages, 0, -1):
+        try:
+            compiled = triton.compile(source, target, options | {"num_stages": stages})
+        except Exception as error:
+            raise KernelError(f"cuda: Triton did not compile {source.name}: {error}") from error
+        about = compiled.metadata
+        assert about.global_scratch_size == about.profile_scratch_size == 0
+        if about.shared <= gpu.shared_memory:
+            return Binary(about.name, compiled.asm["cubin"], compiled.asm["ptx"], about.shared)
+    raise KernelError(
+        f"cuda: {source.name} needs {about.shared} bytes of shared memory, "
+        f"but {gpu.name} has {gpu.shared_memory}"
+    )

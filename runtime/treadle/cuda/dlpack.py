@@ -1,0 +1,78 @@
+"""Sharing device memory with other libraries."""
+
+import ctypes
+from typing import Any
+
+from treadle.cuda.driver import Driver
+from treadle.layout import Layout, strided
+from treadle.memory import Block
+from treadle.ops import internal
+from treadle.tensor import Tensor
+from treadle_interfaces import DataType, TreadleError, UnsupportedError
+
+_VERSIONED = b"dltensor_versioned"
+_READ_ONLY, _IS_COPIED = 1, 2
+_HOST = 1, 0
+
+_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Header(ctypes.Structure):
+    """The start of `DLManagedTensorVersioned`. CuPy neither reads nor sets the read-only flag."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+def _header(capsule: Any) -> _Header | None:
+    if not _is_valid(capsule, _VERSIONED):
+        return None
+    return _Header.from_address(_pointer(capsule, _VERSIONED))
+
+
+def export(driver: Driver, tensor: Tensor, copy: bool | None = None, **options: Any) -> Any:
+    if options.get("dl_device") == _HOST:
+        if copy is False:
+            raise BufferError(f"a tensor on {tensor.device} cannot reach the CPU without a copy")
+        return tensor.to_cpu().__dlpack__(max_version=options.get("max_version"))
+    if copy:
+        tensor = tensor.buffer.owner.apply(internal.copy, (tensor, tensor.dtype))
+    # The consumer may let go while its own stream still uses the memory. The pool would hand it
+    # out again at once, whereas freeing it waits for every stream.
+    tensor.buffer.lasting = True
+    capsule = driver.export(tensor.address, tensor.layout, tensor.buffer, **options)
+    if (header := _header(capsule)) is not None:
+        header.flags |= _READ_ONLY * tensor.buffer.readonly | _IS_COPIED * bool(copy)
+    elif tensor.buffer.readonly:
+        raise BufferError("only DLPack 1.0 can mark a tensor read-only. Ask for it, or for a copy")
+    return capsule
+
+
+def share(driver: Driver, source: Any) -> tuple[Layout, Block, bool]:
+    """The producer makes our stream wait for its own."""
+    try:
+        try:
+            capsule = source.__dlpack__(stream=driver.stream_handle, max_version=(1, 0))
+        except TypeError:  # A producer from before DLPack 1.0.
+            capsule = source.__dlpack__(stream=driver.stream_handle)
+        header = _header(capsule)
+        readonly = header is not None and bool(header.flags & _READ_ONLY)
+        address, array, handle = driver.consume(capsule)
+    except TreadleError:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise UnsupportedError(f"from_dlpack: cannot share this tensor: {error}") from error
+    dtype = DataType.parse(array.dtype)
+    if address % dtype.itemsize:  # Reading it would kill the context.
+        raise UnsupportedError(f"from_dlpack: {dtype} data at {address:#x} is misaligned")
+    layout = strided(array.shape, tuple(step // dtype.itemsize for step in array.strides), dtype)
+    return layout, Block(address, layout.nbytes, handle), readonly

@@ -1,0 +1,71 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+# mypy: disable-error-code=assignment
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
+"""How kernels reach memory. An index is a tuple, with a tile of positions for each axis."""
+
+import triton
+import triton.language as tl
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def share(SIZE: tl.constexpr):
+    """This program's part of a range that the grid's first axis covers."""
+    return tl.program_id(0).to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit
+def unravel(flat, sizes):
+    index = ()
+    for axis in tl.static_range(len(sizes) - 1, 0, -1):
+        index = (flat % sizes[axis],) + index
+        flat = flat // sizes[axis]
+    return (flat,) + index
+
+
+@triton.jit
+def at(view, index):
+    pointer = view.data
+    for axis in tl.static_range(len(index)):
+        pointer = pointer + index[axis] * view.strides[axis]
+    return pointer
+
+
+@triton.jit
+def load_as(view, index, mask, DTYPE: tl.constexpr):
+    return tl.load(at(view, index), mask, other=0).to(DTYPE)
+
+
+@triton.jit
+def load(view, index, mask):
+    """Floats come as float32, and what is masked out as zero."""
+    value = view.data
+    if value.dtype.is_ptr():
+        value = tl.load(at(view, index), mask, other=0)
+    if value.dtype.is_floating():
+        value = value.to(tl.float32)
+    return value
+
+
+@triton.jit
+def store(view, index, value, mask):
+    if view.data.dtype.element_ty.is_floating():
+        value = value.to(tl.float32)
+    tl.store(at(view, index), value.to(view.data.dtype.element_ty), mask)
+
+
+@triton.jit
+def report(check, failed, value, end):
+    """Leave the record that `faults.py` reads. Of several failures, any one is kept."""
+    record = check[0] + tl.zeros(failed.shape, tl.int32)
+    tl.store(record, value, failed)
+    tl.store(record + 1, end, failed)
+
+
+@triton.jit
+def within(check, value, end, mask):
+    """`mask`, less the places where `value` is out of range, which are reported."""
+    fits = (value >= check[1]) & (value < end)
+    report(check, mask & ~fits, value, end)
+    return mask & fits

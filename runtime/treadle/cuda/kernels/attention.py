@@ -1,0 +1,206 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""Rotary embeddings and flash attention.
+
+The query heads that share a key head are rows of one tile, so keys are read once for all of them.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
+from treadle.cuda.kernels.products import operand_type
+from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
+from treadle.cuda.plan import Plan, Ref, cdiv, power_of_two, scalar, varying
+from treadle.layout import indexed
+from treadle_interfaces import UnsupportedError
+
+MAX_DIM = 256
+_TURNS_PER_RADIAN = tl.constexpr(1 / math.tau)
+
+
+@triton.jit
+def rotate(
+    out,
+    x,
+    positions,
+    frequencies,
+    log_ratio,
+    heads,
+    pairs,
+    INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+):
+    token, pair = tl.program_id(0), tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
+    if frequencies is None:
+        frequency = tl.exp2(pair.to(tl.float64) * log_ratio)
+    else:
+        frequency = load(frequencies, (pair,), pair < pairs).to(tl.float64)
+    # Whole turns are dropped in float64, so the angle is accurate at any position.
+    position = load(positions, (token,), True).to(tl.float64)
+    turns = position * frequency * tl.full((), _TURNS_PER_RADIAN, tl.float64)
+    half_turns = (2 * (turns - tl.floor(turns + 0.5))).to(tl.float32)
+    cos, sin = libdevice.cospi(half_turns), libdevice.sinpi(half_turns)
+    first, second = (2 * pair, 2 * pair + 1) if INTERLEAVED else (pair, pair + pairs)
+    for start in range(0, heads, HEADS):
+        head = start + tl.arange(0, HEADS)[:, None]
+        live = (head < heads) & (pair < pairs)
+        a, b = load(x, (token, head, first), live), load(x, (token, head, second), live)
+        store(out, (token, head, first), a * cos - b * sin, live)
+        store(out, (token, head, second), a * sin + b * cos, live)
+
+
+@triton.jit
+def no_keys_yet(ROWS: tl.constexpr, DIM: tl.constexpr):
+    """A running softmax: the largest score, the sum of weights, and the weighted sum of values."""
+    peak = tl.full((ROWS, 1), -INFINITY, tl.float32)
+    return peak, tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, DIM), tl.float32)
+
+
+@triton.jit
+def _scores(q, k):
+    if q.dtype == tl.float32 and q.shape[1] > 128:
+        # All of q would not fit in a warp's registers, so each warp takes a slice of the features.
+        q = q.reshape(q.shape[0], 8, q.shape[1] // 8).permute(1, 0, 2)
+        k = k.reshape(k.shape[0], 8, k.shape[1] // 8).permute(1, 2, 0)
+        scores = tl.sum(tl.dot(q, k, input_precision="tf32x3"), 0)
+    else:
+        scores = tl.dot(q, k.T, input_precision="tf32x3")
+    return scores
+
+
+@triton.jit
+def attend(state, q, k, v, visible, scale):
+    """Take in a block of keys. `scale` includes log2(e)."""
+    earlier, total, mixed = state
+    scores = tl.where(visible, _scores(q, k) * scale, -INFINITY)
+    peak = tl.maximum(earlier, row_max(scores))
+    weights, decay = tl.exp2(scores - finite_base(peak)), tl.exp2(earlier - finite_base(peak))
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay, input_precision="tf32x3")
+    return peak, total * decay + row_sum(weights), mixed
+
+
+@triton.jit
+def flash_attention(
+    out,
+    q,
+    k,
+    v,
+    mask,
+    key_mask,
+    scale,
+    tiles,
+    group,
+    queries,
+    keys,
+    dim,
+    CAUSAL: tl.constexpr,
+    OPERAND: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    batch, kv_head, tile = unravel(tl.program_id(0), tiles)
+    # The last queries see the most keys, so they start first.
+    flat = (tiles[2] - 1 - tile).to(queries.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    query, head, d = flat // group, kv_head * group + flat % group, tl.arange(0, DIM)[None, :]
+    own, live = (batch, head, query, d), (query < queries) & (d < dim)
+    asked = load_as(q, own, live, OPERAND)
+    seen = tl.minimum(keys, query + 1 + keys - queries) if CAUSAL else keys + 0 * query
+    state = no_keys_yet(ROWS, DIM)
+    for start in range(0, tl.max(seen), KEYS):
+        key = start + tl.arange(0, KEYS)
+        wanted = key < keys
+        if key_mask is not None:  # Padding is never read, so it may hold anything, even NaN.
+            wanted = load(key_mask, (batch, key), wanted) != 0
+        visible = (key[None, :] < seen) & wanted[None, :]
+        if mask is not None:
+            visible &= query < queries
+            visible &= load(mask, (batch, head, query, key[None, :]), visible) != 0
+        index, present = (batch, kv_head, key[:, None], d), wanted[:, None] & (d < dim)
+        block = load_as(k, index, present, OPERAND), load_as(v, index, present, OPERAND)
+        state = attend(state, asked, *block, visible, scale)
+    store(out, own, normalized(state[2], state[1]), live)
+
+
+def tiling(plan: Plan, rows: int, *operands: Ref) -> dict[str, Any]:
+    """The constants of an attention kernel that has about `rows` queries to put in a tile."""
+    dim, operand = operands[0].shape[-1], operand_type(*operands)
+    if dim > MAX_DIM:
+        raise UnsupportedError(f"{plan.op}: the cuda backend takes heads of up to {MAX_DIM}: {dim}")
+    padded = power_of_two(dim, 16)
+    if operand == tl.float32:  # Each operand is split in two, so a tile takes four times the room.
+        tall = rows > 16 and padded <= 64
+        keys, stages = (16 if tall or padded > 128 else 32), 2
+    else:
+        tall = rows > 16
+        keys, stages = (64 if padded <= (128 if plan.gpu.capability == 90 else 64) else 32), 3
+    tile = {"ROWS": 64 if tall else 16, "KEYS": keys, "DIM": padded, "OPERAND": operand, "dim": dim}
+    return tile | {"warps": 8 if padded > 128 else 4, "stages": stages, "registers": 255}
+
+
+def binary_scale(scale: float) -> np.generic:
+    return scalar(scale * math.log2(math.e))
+
+
+def attention(
+    plan: Plan, out: Ref, q: Ref, k: Ref, v: Ref, mask: Ref | None, causal: bool, scale: float
+) -> None:
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
+    group = heads // kv_heads
+    tile = tiling(plan, queries * group, q, k, v)
+    tiles = batch, kv_heads, cdiv(queries * group, tile["ROWS"])
+    mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
+    if mask is not None and mask.layout.strides[1:3] == (0, 0):
+        mask, key_mask = None, mask.alias(*indexed(mask.layout, np.s_[:, 0, 0]))
+    plan.launch(
+        flash_attention,
+        (math.prod(tiles),),
+        out=out,
+        q=q,
+        k=k,
+        v=v,
+        mask=mask,
+        key_mask=key_mask,
+        scale=binary_scale(scale),
+        tiles=tuple(map(varying, tiles)),
+        group=varying(group),
+        queries=varying(queries),
+        keys=varying(keys),
+        CAUSAL=causal,
+        **tile,
+    )
+
+
+def rope(
+    plan: Plan,
+    out: Ref,
+    x: Ref,
+    positions: Ref,
+    theta: float,
+    interleaved: bool,
+    frequencies: Ref | None,
+) -> None:
+    tokens, heads, dim = x.shape
+    plan.launch(
+        rotate,
+        (tokens, cdiv(dim // 2, 32)),
+        out=out,
+        x=x,
+        positions=positions,
+        frequencies=frequencies,
+        log_ratio=np.float64(-2 * math.log2(theta) / dim),
+        heads=varying(heads),
+        pairs=dim // 2,
+        INTERLEAVED=interleaved,
+        HEADS=32,
+        PAIRS=32,
+    )
+
+
+PLANNERS: dict[str, Any] = {"attention": attention, "rope": rope}

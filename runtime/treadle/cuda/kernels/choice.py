@@ -1,0 +1,309 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""Top-k and sampling, without sorting.
+
+Each value becomes a key: its rank, then its id reversed. Keys are distinct and in the order of
+choice, so a filter is a floor on the keys, which bisection finds. Cheap bounds first cut a
+vocabulary down to a short list, and the bisection runs on that.
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from treadle.cuda.kernels import elementwise
+from treadle.cuda.kernels.access import INFINITY, load, report, share, store, within
+from treadle.cuda.kernels.rows import argmax, columns, rank, row_max, row_sum
+from treadle.cuda.plan import Plan, Ref, View, cdiv, power_of_two, scalar, varying
+from treadle.layout import dense
+from treadle.ops import choice
+from treadle_interfaces import DataType
+
+_ID_BITS = tl.constexpr(31)
+_LAST_ID = tl.constexpr(choice.MAX_CHOICES)
+_NO_KEY = tl.constexpr(-1)
+_GOLDEN = tl.constexpr(choice.GOLDEN)
+_MIX_ROUNDS = tl.constexpr(choice.MIX_ROUNDS)
+_TILE = 2048
+
+
+class Settings(NamedTuple):
+    seeds: Any
+    positions: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    repetition_penalty: Any
+
+
+@triton.jit
+def _key(value, id):
+    return (rank(value).to(tl.int64) + 2**31) << _ID_BITS | (id ^ _LAST_ID)
+
+
+@triton.jit
+def _id(key):
+    return ~key & _LAST_ID
+
+
+@triton.jit
+def _value(key):
+    bits = ((key >> _ID_BITS) - 2**31).to(tl.int32)
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def make_keys(keys, x, count, length, BLOCK: tl.constexpr):
+    flat = share(BLOCK)
+    index, live = (flat // length, flat % length), flat < count
+    store(keys, index, _key(load(x, index, live), index[1]), live)
+
+
+@triton.jit
+def penalize(keys, x, history, penalties, check, count, recent, length, BLOCK: tl.constexpr):
+    """An id that comes twice is given the same key twice."""
+    flat = share(BLOCK)
+    row, live = flat // recent, flat < count
+    id = load(history, (row, flat % recent), live).to(tl.int64)
+    live = within(check, id, length, live) & (id >= 0)
+    value, penalty = load(x, (row, id), live), load(penalties, (row,), live)
+    value = tl.where(value > 0, tl.div_rn(value, penalty), value * penalty)
+    store(keys, (row, id), _key(value, id), live)
+
+
+@triton.jit
+def _read(keys, row, count, start, BLOCK: tl.constexpr):
+    """A tile of each row's list, which is `count` long."""
+    index, mask = columns((row,), True, start, count, BLOCK)
+    return tl.where(mask, load(keys, index, mask), _NO_KEY)
+
+
+@triton.jit
+def _weigh(key, floor, softmax):
+    """0 below the floor. Otherwise 1, or given (top, temperature) the softmax's numerator."""
+    if softmax is None:
+        weight = (key >= floor).to(tl.int32)
+    else:
+        weight = tl.exp((_value(key) - softmax[0]) / softmax[1])
+        weight = tl.where(key >= floor, weight, 0.0).to(tl.float64)
+    return weight
+
+
+@triton.jit
+def _mass(keys, row, count, floor, softmax, BLOCK: tl.constexpr):
+    totals = _weigh(_read(keys, row, count, 0, BLOCK), floor, softmax)
+    for start in range(BLOCK, tl.max(count), BLOCK):
+        totals += _weigh(_read(keys, row, count, start, BLOCK), floor, softmax)
+    return row_sum(totals)
+
+
+@triton.jit
+def _cutoff(keys, row, count, goal, softmax, length, BLOCK: tl.constexpr):
+    """The highest floor that keeps a mass of `goal`, or 0."""
+    floor = tl.zeros(row.shape, tl.int64)
+    bit = tl.full((), 2**62, tl.int64)
+    while bit > 0:
+        trial = floor | bit
+        if (bit >= length) & (bit <= _LAST_ID):  # No id is this large, so every key has the bit.
+            floor = trial
+        else:
+            floor = tl.where(_mass(keys, row, count, trial, softmax, BLOCK) >= goal, trial, floor)
+        bit >>= 1
+    return floor
+
+
+@triton.jit
+def _keep(keys, row, count, floor, BLOCK: tl.constexpr):
+    """Drop the keys below the floor, close the gaps in order, and return the new count."""
+    kept = tl.zeros(row.shape, tl.int32)
+    for start in range(0, tl.max(count), BLOCK):
+        key = _read(keys, row, count, start, BLOCK)
+        stays = (key >= floor).to(tl.int32)
+        tl.debug_barrier()
+        store(keys, (row, kept + tl.cumsum(stays, 1) - 1), key, stays > 0)
+        kept += row_sum(stays)
+    tl.debug_barrier()
+    return kept
+
+
+@triton.jit
+def _peaks(keys, row, count, BLOCK: tl.constexpr):
+    """The best key in each column of the tiles."""
+    peaks = _read(keys, row, count, 0, BLOCK)
+    for start in range(BLOCK, tl.max(count), BLOCK):
+        peaks = tl.maximum(peaks, _read(keys, row, count, start, BLOCK))
+    return peaks
+
+
+@triton.jit
+def _keep_best(keys, spare, peaks, row, count, k, length, BLOCK: tl.constexpr):
+    if length > BLOCK:
+        # The k-th best of the peaks is no higher than the k-th best of all.
+        index, mask = columns((row,), True, 0, count, BLOCK)
+        store(spare, index, peaks, mask)
+        tl.debug_barrier()
+        bound = _cutoff(spare, row, tl.minimum(count, BLOCK), k, None, length, BLOCK)
+        count = _keep(keys, row, count, bound, BLOCK)
+    return _keep(keys, row, count, _cutoff(keys, row, count, k, None, length, BLOCK), BLOCK)
+
+
+@triton.jit
+def shortlist(keys, spare, k, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row = share(ROWS)[:, None]
+    count = tl.where(row < rows, length, 0)
+    _keep_best(keys, spare, _peaks(keys, row, count, BLOCK), row, count, k, length, BLOCK)
+
+
+@triton.jit
+def arrange(values, ids, keys, x, k, count, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """A key's place among the k is the number of better ones."""
+    flat = share(SIZE)[:, None]
+    row, live = flat // k, flat < count
+    key = load(keys, (row, flat % k), live)
+    place = _mass(keys, row, tl.where(live, k, 0), key + 1, None, BLOCK)
+    store(values, (row, place), load(x, (row, _id(key)), live), live)
+    store(ids, (row, place), _id(key), live)
+
+
+@triton.jit
+def _mix(x):
+    for round in tl.static_range(len(_MIX_ROUNDS.value)):
+        x = (x ^ x >> _MIX_ROUNDS.value[round][0]) * _MIX_ROUNDS.value[round][1]
+    return x
+
+
+@triton.jit
+def _uniform(seed, position):
+    seed, step = seed.to(tl.int64).to(tl.uint64), position.to(tl.int64).to(tl.uint64) + 1
+    return (_mix(_mix(seed + _GOLDEN) + step * _GOLDEN) >> 11).to(tl.float64) * 2.0**-53
+
+
+@triton.jit
+def draw(out, keys, spare, settings, checks, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row = share(ROWS)[:, None]
+    live = row < rows
+    seed, position, temperature, k, p, penalty = [load(each, (row,), live) for each in settings]
+    k = k.to(tl.int64)
+    sound = (
+        (temperature >= 0) & (temperature < INFINITY),
+        k >= 0,
+        (p >= 0) & (p <= 1),
+        (penalty > 0) & (penalty < INFINITY),
+    )
+    for setting in tl.static_range(len(sound)):
+        if checks[setting] is not None:
+            report(checks[setting], live & ~sound[setting], row, rows)
+
+    count = tl.where(live, length, 0)
+    peaks = _peaks(keys, row, count, BLOCK)
+    best = tl.maximum(row_max(peaks), 0)
+    softmax = _value(best), temperature
+    count = tl.where((temperature > 0) & (tl.abs(softmax[0]) < INFINITY), count, 0)
+    k = tl.where(k > 0, tl.minimum(k, count), count)
+    if tl.max(count - k) > 0:
+        count = _keep_best(keys, spare, peaks, row, count, k, length, BLOCK)
+    total = _mass(keys, row, count, 0, softmax, BLOCK)
+    if tl.max(tl.where(p < 1, count, 0)) > 0:
+        # Keys that each weigh less than this hold, together, half of what top-p must drop.
+        slight = (0.5 * (1 - p) * total / count).to(tl.float32)
+        bound = _key(softmax[0] + temperature * tl.log(slight), 0) & ~_LAST_ID
+        count = _keep(keys, row, count, tl.where(p < 1, tl.minimum(bound, best), 0), BLOCK)
+        floor = tl.minimum(_cutoff(keys, row, count, p * total, softmax, length, BLOCK), best)
+        count = _keep(keys, row, count, tl.where(p < 1, floor, 0), BLOCK)
+        total = _mass(keys, row, count, 0, softmax, BLOCK)
+
+    left = _uniform(seed, position) * total
+    chosen = tl.full(row.shape, _LAST_ID, tl.int64)
+    for start in range(0, tl.max(count), BLOCK):
+        key = _read(keys, row, count, start, BLOCK)
+        weight = _weigh(key, 0, softmax)
+        passed = tl.where((tl.cumsum(weight, 1) > left) & (weight > 0), _id(key), _LAST_ID)
+        chosen = tl.minimum(chosen, tl.min(passed, 1, keep_dims=True))
+        left -= row_sum(weight)
+    store(out, (row,), tl.where(chosen == _LAST_ID, _id(best), chosen), live)
+
+
+def _keys(plan: Plan, x: Ref) -> Ref:
+    keys, count = plan.scratch(x.shape, DataType.INT64), x.layout.size
+    plan.launch(
+        make_keys,
+        (cdiv(count, 1024),),
+        keys=keys,
+        x=x,
+        count=count,
+        length=x.shape[1],
+        BLOCK=1024,
+    )
+    return keys
+
+
+def _filter(plan: Plan, kernel: Any, keys: Ref, **arguments: Any) -> None:
+    rows, length = keys.shape
+    block = power_of_two(length, 64, _TILE)
+    plan.launch(
+        kernel,
+        (cdiv(rows, _TILE // block),),
+        warps=16,
+        registers=128,
+        keys=keys,
+        spare=plan.scratch((rows, block), DataType.INT64),
+        rows=varying(rows),
+        length=varying(length),
+        ROWS=_TILE // block,
+        BLOCK=block,
+        **arguments,
+    )
+
+
+def top_k(plan: Plan, values: Ref, ids: Ref, x: Ref, k: int) -> None:
+    rows = prod(x.shape[:-1])
+    x = elementwise.reshape(plan, x, (rows, x.shape[-1]))
+    keys = _keys(plan, x)
+    _filter(plan, shortlist, keys, k=varying(k))
+    plan.launch(
+        arrange,
+        (cdiv(rows * k, 32),),
+        values=values.alias(dense((rows, k), values.dtype)),
+        ids=ids.alias(dense((rows, k), ids.dtype)),
+        keys=keys,
+        x=x,
+        k=varying(k),
+        count=varying(rows * k),
+        SIZE=32,
+        BLOCK=64,
+    )
+
+
+def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any) -> None:
+    rows, length = logits.shape
+    per_row = {name for name in choice.SETTINGS if isinstance(given[name], Ref)}
+    if given["temperature"] == 0 and history is None and not per_row:
+        argmax(plan, out, logits, axis=1)
+        return
+
+    def setting(value: Any) -> Ref | View:
+        if isinstance(value, Ref):
+            return value.broadcast((rows,))
+        return View(scalar(value, DataType.INT64 if isinstance(value, int) else DataType.FLOAT32))
+
+    settings, keys = Settings(**{n: setting(x) for n, x in given.items()}), _keys(plan, logits)
+    if history is not None:
+        plan.launch(
+            penalize,
+            (cdiv(history.layout.size, 256),),
+            keys=keys,
+            x=logits,
+            history=history,
+            penalties=settings.repetition_penalty,
+            check=plan.check("history id", low=-1),
+            count=varying(history.layout.size),
+            recent=varying(history.shape[1]),
+            length=varying(length),
+            BLOCK=256,
+        )
+    checks = tuple(plan.check(name) if name in per_row else None for name in choice.SETTINGS)
+    _filter(plan, draw, keys, out=out, settings=settings, checks=checks)
+
+
+PLANNERS: dict[str, Any] = {"top_k": top_k, "sample": sample}

@@ -1,0 +1,209 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
+"""The paged cache, which is `[keys or values, page, kv_head, slot, dim]` in memory."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel, within
+from treadle.cuda.kernels.attention import attend, binary_scale, no_keys_yet, tiling
+from treadle.cuda.kernels.rows import finite_base, normalized
+from treadle.cuda.plan import Plan, Ref, cdiv, power_of_two, varying
+from treadle.layout import dense
+from treadle_interfaces import DataType
+
+_PADDING = tl.constexpr(-1)
+_MAX_PARTS = 32
+_KEYS_PER_PART = 256
+
+
+class Paging(NamedTuple):
+    """Where tokens go: each index, the end of its range, and its check."""
+
+    sequences: Any
+    sequence_end: Any
+    sequence_check: Any
+    positions: Any
+    position_end: Any
+    position_check: Any
+    table: Any
+    page_end: Any
+    page_check: Any
+
+
+@triton.jit
+def _locate(paging, token, live):
+    """Each token's sequence and position. One that is out of range becomes padding."""
+    sequence = load(paging.sequences, (token,), live).to(tl.int64)
+    position = load(paging.positions, (token,), live).to(tl.int64)
+    live = within(paging.sequence_check, sequence, paging.sequence_end, live)
+    live = within(paging.position_check, position, paging.position_end, live & (sequence >= 0))
+    sequence = tl.where(live, sequence, _PADDING).to(paging.sequence_end.dtype)
+    return sequence, tl.where(live, position, _PADDING).to(paging.position_end.dtype)
+
+
+@triton.jit
+def _page(paging, sequence, entry, live):
+    return load(paging.table, (sequence, entry), live).to(tl.int64)
+
+
+@triton.jit
+def scatter_kv(
+    cache, k, v, paging, heads, dim, PAGE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr
+):
+    token = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    d = tl.program_id(2) * DIM + tl.arange(0, DIM)[None, :]
+    sequence, position = _locate(paging, token, token >= 0)
+    page = _page(paging, sequence, position // PAGE, sequence != _PADDING)
+    live = within(paging.page_check, page, paging.page_end, sequence != _PADDING)
+    live &= (head < heads) & (d < dim)
+    store(cache, (0, page, head, position % PAGE, d), load(k, (token, head, d), live), live)
+    store(cache, (1, page, head, position % PAGE, d), load(v, (token, head, d), live), live)
+
+
+@triton.jit
+def paged_flash_attention(
+    out,
+    log_totals,
+    q,
+    cache,
+    paging,
+    scale,
+    tiles,
+    group,
+    tokens,
+    dim,
+    PAGE: tl.constexpr,
+    OPERAND: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    """A tile of rows has a program for each of its tokens, and for each part of the keys.
+
+    The first token of a sequence in the tile does the work for them all. So a prompt reads its keys
+    once per tile, and the sequences of a decode step still run side by side.
+    """
+    tile, kv_head, nth = unravel(tl.program_id(0), tiles)
+    flat = tile.to(tokens.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
+    token, head, d = flat // group, kv_head * group + flat % group, tl.arange(0, DIM)[None, :]
+    leader = tile.to(tokens.dtype) * ROWS // group + nth
+    sequences, positions = _locate(paging, token, token < tokens)
+    sequence = tl.max(tl.where(token == leader, sequences, _PADDING))
+    mine = (sequences == sequence) & (token < tokens)
+    if tl.min(tl.where(mine, token, leader + 1)) != leader:
+        return
+    seen = tl.where(mine, positions + 1, 0)
+    part, length = tl.program_id(1), tl.max(seen)
+    span = tl.cdiv(length, KEYS * tl.num_programs(1)) * KEYS
+    first, end = part * span, tl.minimum(length, (part + 1) * span)
+
+    # Checking pages here keeps stores out of the main loop, whose loads can then run ahead.
+    for start in range(first // PAGE, tl.cdiv(end, PAGE), 128):
+        entry = start + tl.arange(0, 128)
+        used = entry < tl.cdiv(end, PAGE)
+        within(paging.page_check, _page(paging, sequence, entry, used), paging.page_end, used)
+
+    asked = load_as(q, (token, head, d), mine & (d < dim), OPERAND)
+    state = no_keys_yet(ROWS, DIM)
+    for start in range(first, end, KEYS):
+        key = start + tl.arange(0, KEYS)
+        page = _page(paging, sequence, key // PAGE, key < end)
+        present = ((key < end) & (page >= 0) & (page < paging.page_end))[:, None] & (d < dim)
+        slot = page[:, None], kv_head, key[:, None] % PAGE, d
+        k = load_as(cache, (0,) + slot, present, OPERAND)
+        v = load_as(cache, (1,) + slot, present, OPERAND)
+        state = attend(state, asked, k, v, key[None, :] < seen, scale)
+    peak, total, mixed = state
+    store(out, (token, head, part, d), normalized(mixed, total), mine & (d < dim))
+    if log_totals is not None:
+        store(log_totals, (token, head, part), peak + tl.log2(total), mine)
+
+
+@triton.jit
+def merge_parts(
+    out, partial, log_totals, heads, parts, dim, PARTS: tl.constexpr, DIM: tl.constexpr
+):
+    """Average the parts' results, each by its share of the softmax."""
+    row = tl.program_id(0) // heads, tl.program_id(0) % heads
+    part, d = tl.arange(0, PARTS)[:, None], tl.arange(0, DIM)[None, :]
+    logs = tl.where(part < parts, load(log_totals, row + (part,), part < parts), -INFINITY)
+    weights = tl.exp2(logs - finite_base(tl.max(logs)))
+    mixed = weights * load(partial, row + (part, d), (part < parts) & (d < dim))
+    store(out, row + (d,), normalized(tl.sum(mixed, 0, keep_dims=True), tl.sum(weights)), d < dim)
+
+
+def _addressing(
+    plan: Plan, cache: Ref, block_table: Ref, sequences: Ref, positions: Ref
+) -> dict[str, Any]:
+    pages, page_size, kv_heads, dim = cache.shape
+    rows, entries = block_table.shape
+    paging = Paging(
+        *(sequences, varying(rows), plan.check("sequence", low=_PADDING.value)),
+        *(positions, varying(entries * page_size), plan.check("position")),
+        *(block_table, varying(pages), plan.check("page")),
+    )
+    stored = dense((2, pages, kv_heads, page_size, dim), cache.dtype)
+    return {"cache": cache.alias(stored), "paging": paging, "PAGE": page_size}
+
+
+def write_kv(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> None:
+    tokens, heads, dim = k.shape
+    plan.launch(
+        scatter_kv,
+        (tokens, cdiv(heads, 8), cdiv(dim, 128)),
+        k=k,
+        v=v,
+        heads=varying(heads),
+        dim=dim,
+        HEADS=8,
+        DIM=128,
+        **_addressing(plan, **paging),
+    )
+
+
+def paged_attention(plan: Plan, out: Ref, q: Ref, scale: float, **paging: Ref) -> None:
+    (tokens, heads, dim), (_, page_size, kv_heads, _) = q.shape, paging["cache"].shape
+    group, (sequences, entries) = heads // kv_heads, paging["block_table"].shape
+    tile = tiling(plan, cdiv(tokens, sequences or 1) * group, q, paging["cache"])
+    rows = tile["ROWS"]
+    row_tiles = cdiv(tokens * group, rows)
+    tiles = row_tiles, kv_heads, min(tokens, cdiv(rows, group) + (rows % group > 0))
+    working = kv_heads * max(row_tiles, min(tokens, sequences))
+    parts = plan.splits(working, min(_MAX_PARTS, entries * page_size // _KEYS_PER_PART))
+    partial, log_totals = out.expanded(2), None
+    if parts > 1:
+        partial = plan.scratch((tokens, heads, parts, dim), DataType.FLOAT32)
+        log_totals = plan.scratch((tokens, heads, parts), DataType.FLOAT32)
+    plan.launch(
+        paged_flash_attention,
+        (tiles[0] * tiles[1] * tiles[2], parts),
+        out=partial,
+        log_totals=log_totals,
+        q=q,
+        scale=binary_scale(scale),
+        tiles=tuple(map(varying, tiles)),
+        group=varying(group),
+        tokens=varying(tokens),
+        **tile,
+        **_addressing(plan, **paging),
+    )
+    if parts > 1:
+        plan.launch(
+            merge_parts,
+            (tokens * heads,),
+            out=out,
+            partial=partial,
+            log_totals=log_totals,
+            heads=varying(heads),
+            parts=varying(parts),
+            dim=dim,
+            PARTS=_MAX_PARTS,
+            DIM=power_of_two(dim, 16),
+        )
+
+
+PLANNERS: dict[str, Any] = {"write_kv": write_kv, "paged_attention": paged_attention}

@@ -1,0 +1,232 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
+"""Products on the tensor cores, and looking up rows of a table."""
+
+from math import prod
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from treadle.cuda.kernels import elementwise, gemv
+from treadle.cuda.kernels.access import load, load_as, share, store, unravel, within
+from treadle.cuda.kernels.rows import own_part
+from treadle.cuda.kernels.unpack import GROUP, PANEL, read_weights
+from treadle.cuda.packing import Packing
+from treadle.cuda.plan import Plan, Ref, cdiv, flatten, varying
+from treadle.layout import QuantLayout, dense
+from treadle.memory import aligned
+from treadle_interfaces import DataType
+
+FEW_ROWS = 4
+_BAND = 8
+"""Tiles of x that run side by side, so that both operands are found in the L2 cache."""
+
+
+@triton.jit
+def _packed_tile(
+    w, tile, start, end, FORM: tl.constexpr, DTYPE: tl.constexpr, N: tl.constexpr, K: tl.constexpr
+):
+    """`[N, K]` weights, decoded in registers."""
+    panel = tile * (N // PANEL) + tl.arange(0, N // PANEL)[:, None, None]
+    row = tl.arange(0, PANEL)[None, :, None]
+    group = start // GROUP + tl.arange(0, K // GROUP)[None, None, :]
+    live = (panel < w.panels) & (group < end // GROUP)
+    return read_weights(w, (panel, group, row), live, FORM, DTYPE).reshape(N, K)
+
+
+@triton.jit
+def tiled_product(
+    out,
+    x,
+    w,
+    bias,
+    batches,
+    tiles,
+    rows,
+    outputs,
+    inputs,
+    span,
+    FORM: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
+    """`out[..., m, n, part] = sum(x[..., m, k] * w[..., n, k])`, over one part of the k.
+
+    It is computed transposed, because Hopper's instruction is 64 rows tall but may be narrow.
+    """
+    flat, band, tile_n, in_band = unravel(tl.program_id(0).to(tl.int64), tiles)
+    batch, first_row = unravel(flat, batches), (band * tiles[3] + in_band) * M
+    if first_row >= rows:
+        return
+    m, n = first_row + tl.arange(0, M)[None, :], tile_n * N + tl.arange(0, N)[:, None]
+    part, first, end = own_part(inputs, span)
+    total = tl.zeros((N, M), tl.float32)
+    for start in range(first, end, K):
+        k = start + tl.arange(0, K)
+        if FORM is None:
+            weights = load_as(
+                w, batch + (n, k[None, :]), (n < outputs) & (k < end)[None, :], OPERAND
+            )
+        else:
+            weights = _packed_tile(w, tile_n, start, end, FORM, OPERAND, N, K)
+        values = load_as(x, batch + (m, k[:, None]), (m < rows) & (k < end)[:, None], OPERAND)
+        total = tl.dot(weights, values, total, input_precision=PRECISION)
+    if bias is not None:
+        total += load(bias, (n,), (n < outputs) & (part == 0))
+    store(out, batch + (m, n, part), total, (m < rows) & (n < outputs))
+
+
+@triton.jit
+def add_parts(out, partial, parts, count, BLOCK: tl.constexpr):
+    flat, total = share(BLOCK), tl.zeros((BLOCK,), tl.float32)
+    for part in range(parts):
+        total += load(partial, (part, flat), flat < count)
+    store(out, (flat,), total, flat < count)
+
+
+@triton.jit
+def gather_rows(
+    out, table, ids, check, count, rows, length, FORM: tl.constexpr, SIZE: tl.constexpr
+):
+    """A thread copies 32 values. Without `ids` it is every row, in order."""
+    groups, flat = tl.cdiv(length, GROUP), share(SIZE)[:, None]
+    token, group = flat // groups, flat % groups
+    row, live = token, token < count
+    if ids is not None:
+        row = load(ids, (token,), live).to(tl.int64)
+        live = within(check, row, rows, live)
+    column = group * GROUP + tl.arange(0, GROUP)[None, :]
+    if FORM is None:
+        values = load(table, (row, column), live & (column < length))
+    else:
+        place = [axis[None, :, :] for axis in (row // PANEL, group, row % PANEL)]
+        values = read_weights(table, place, live[None, :, :], FORM, tl.float32).reshape(SIZE, GROUP)
+    store(out, (token, column), values, (token < count) & (column < length))
+
+
+def operand_type(*refs: Ref) -> Any:
+    """What tensor cores take these as: their one 16-bit type, or else float32."""
+    dtypes = {ref.dtype for ref in refs}
+    return getattr(tl, dtypes.pop() if len(dtypes) == 1 else "float32")
+
+
+def _tile(count: int, wide: bool, packed: bool) -> dict[str, int]:
+    """The tile for `count` rows of x. `wide` operands take twice the registers, or more."""
+    if count <= 16:
+        return {"M": 16, "N": 64, "K": 64 if wide and not packed else 128, "warps": 4}
+    if count <= 64 or (wide and not packed):
+        return {"M": 64, "N": 128, "K": 32 if wide else 64, "warps": 8}
+    return {"M": 128, "N": 128, "K": 32 if wide else 64, "warps": 8}
+
+
+def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: bool) -> None:
+    """`[..., m, k]` times the transpose of `[..., n, k]`, with the leading axes of `out`."""
+    *batch, count, outputs = out.shape
+    packing = Packing(w.layout) if isinstance(w.layout, QuantLayout) else None
+    if packing is None:
+        operand, precision = operand_type(x, w), "tf32x3"
+    else:
+        operand, precision = (tl.float32, "tf32x3") if precise else (operand_type(x), "tf32")
+    wide = operand == tl.float32
+    tile, inputs = _tile(count, wide, precision == "tf32"), x.shape[-1]
+
+    row_tiles = cdiv(count, tile["M"])
+    bands = cdiv(row_tiles, _BAND)
+    tiles = prod(batch), bands, cdiv(outputs, tile["N"]), cdiv(row_tiles, bands)
+    # With few rows the weights' bytes set the pace, and many programs must be loading at once.
+    parts = plan.splits(prod(tiles), min(16, inputs // 512), per_processor=4 if count <= 16 else 1)
+    span = aligned(cdiv(inputs or 1, parts), tile["K"])
+    parts = cdiv(inputs or 1, span)
+    target = out.expanded(-1)
+    if parts > 1:
+        target = plan.scratch((parts, *out.shape), DataType.FLOAT32).moved(0)
+    batches, (flat_target, flat_x, *flat_w) = flatten(
+        [target, x, *([] if packing else [w])], len(batch)
+    )
+    plan.launch(
+        tiled_product,
+        (prod(tiles), parts),
+        registers=255,
+        out=flat_target,
+        x=flat_x,
+        w=packing.argument(w) if packing else flat_w[0],
+        bias=bias,
+        batches=batches,
+        tiles=tuple(map(varying, tiles)),
+        rows=varying(count),
+        outputs=outputs,
+        inputs=inputs,
+        span=span,
+        FORM=packing and packing.form,
+        OPERAND=operand,
+        PRECISION=precision,
+        **tile,
+    )
+    if parts > 1:
+        size = out.layout.size
+        plan.launch(
+            add_parts,
+            (cdiv(size, 512),),
+            out=out.alias(dense((size,), out.dtype)),
+            partial=target.alias(dense((parts, size), target.dtype)),
+            parts=varying(parts),
+            count=size,
+            BLOCK=512,
+        )
+
+
+def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> None:
+    count, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
+    x = elementwise.reshape(plan, x, (count, inputs))
+    out = out.alias(dense((count, outputs), out.dtype))
+    if isinstance(weight.layout, QuantLayout) and count <= FEW_ROWS:
+        gemv.packed(plan, out, x, weight, bias)
+    elif count == 1:
+        gemv.floats(plan, out, x, weight, bias)
+    else:
+        _multiply(plan, out, x, weight, bias, precise)
+
+
+def matmul(plan: Plan, out: Ref, a: Ref, b: Ref, transpose_b: bool) -> None:
+    if len(b.shape) == 1:
+        b, out = b.expanded(0), out.expanded(-1)
+    elif not transpose_b:
+        b = b.moved(-2)
+    if len(a.shape) == 1:
+        a, out = a.expanded(0), out.expanded(-2)
+    a, b = (each.broadcast(out.shape[:-2] + each.shape[-2:]) for each in (a, b))
+    _multiply(plan, out, a, b, bias=None, precise=True)
+
+
+def embedding(plan: Plan, out: Ref, table: Ref, ids: Ref | None, **_: Any) -> None:
+    *leading, length = out.shape
+    count = prod(leading)
+    packing = Packing(table.layout) if isinstance(table.layout, QuantLayout) else None
+    plan.launch(
+        gather_rows,
+        (cdiv(count * cdiv(length, GROUP.value), 128),),
+        registers=128,
+        out=out.alias(dense((count, length), out.dtype)),
+        table=packing.argument(table) if packing else table,
+        ids=ids and elementwise.reshape(plan, ids, (count,)),
+        check=ids and plan.check("id"),
+        count=varying(count),
+        rows=varying(table.shape[-2]),
+        length=length,
+        FORM=packing and packing.form,
+        SIZE=128,
+    )
+
+
+def dequantize(plan: Plan, out: Ref, weight: Ref) -> None:
+    matrix, stored = dense(out.shape[-2:], out.dtype), Packing(weight.layout).nbytes
+    for at in range(prod(out.shape[:-2])):
+        source = weight.alias(weight.layout, at * stored)
+        embedding(plan, out.alias(matrix, at * matrix.nbytes), source, ids=None)
+
+
+PLANNERS: dict[str, Any] = {each.__name__: each for each in (linear, matmul, embedding, dequantize)}

@@ -1,0 +1,264 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
+"""Softmax, norms and reductions. A program takes `ROWS` rows, `BLOCK` columns at a time."""
+
+from math import prod
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from treadle.cuda.kernels import elementwise
+from treadle.cuda.kernels.access import INFINITY, load, share, store, unravel
+from treadle.cuda.plan import Plan, Ref, cdiv, flatten, power_of_two, scalar, varying
+from treadle.layout import dense
+from treadle.memory import aligned
+from treadle_interfaces import DataType
+
+_LONG_ROW = 1 << 15
+
+
+@triton.jit
+def own_rows(sizes, rows, ROWS: tl.constexpr):
+    """The index of this program's rows, and which of them exist."""
+    flat = share(ROWS)[:, None]
+    return unravel(flat, sizes), flat < rows
+
+
+@triton.jit
+def columns(row, live, start, end, BLOCK: tl.constexpr):
+    """The index of a tile of the rows, and its mask."""
+    column = start + tl.arange(0, BLOCK)[None, :]
+    return row + (column,), live & (column < end)
+
+
+@triton.jit
+def row_sum(tile):
+    return tl.sum(tile, 1, keep_dims=True)
+
+
+@triton.jit
+def row_max(tile):
+    return tl.max(tile, 1, keep_dims=True)
+
+
+@triton.jit
+def finite_base(peak):
+    """What to subtract before `exp`, so that a row of -inf gives zeros and not NaN."""
+    return tl.where(peak == -INFINITY, 0.0, peak)
+
+
+@triton.jit
+def normalized(values, total):
+    return values / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
+def softmax_rows(out, x, sizes, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row, live = own_rows(sizes, rows, ROWS)
+    peak = tl.full((ROWS, 1), -INFINITY, tl.float32)
+    total = tl.zeros((ROWS, 1), tl.float32)
+    for start in range(0, length, BLOCK):
+        index, mask = columns(row, live, start, length, BLOCK)
+        value = tl.where(mask, load(x, index, mask), -INFINITY)
+        earlier, peak = peak, tl.maximum(peak, row_max(value))
+        base = finite_base(peak)
+        total = total * tl.exp(earlier - base) + row_sum(tl.exp(value - base))
+    for start in range(0, length, BLOCK):
+        index, mask = columns(row, live, start, length, BLOCK)
+        store(out, index, normalized(tl.exp(load(x, index, mask) - finite_base(peak)), total), mask)
+
+
+@triton.jit
+def summand(x, residual, index, mask):
+    """`x + residual`, rounded as `add` would round it."""
+    value = load(x, index, mask)
+    if residual is not None:
+        value = (value + load(residual, index, mask)).to(x.data.dtype.element_ty).to(tl.float32)
+    return value
+
+
+@triton.jit
+def norm_rows(
+    out,
+    out_sum,
+    x,
+    residual,
+    weight,
+    bias,
+    eps,
+    sizes,
+    rows,
+    length,
+    CENTER: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row, live = own_rows(sizes, rows, ROWS)
+    origin, mean = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
+    if CENTER:
+        # Measuring from the first value keeps a large offset out of the sums.
+        origin = load(x, row, live)
+        for start in range(0, length, BLOCK):
+            index, mask = columns(row, live, start, length, BLOCK)
+            mean += row_sum(tl.where(mask, load(x, index, mask) - origin, 0.0))
+        mean /= length
+    squares = tl.zeros((ROWS, 1), tl.float32)
+    for start in range(0, length, BLOCK):
+        index, mask = columns(row, live, start, length, BLOCK)
+        value = tl.where(mask, summand(x, residual, index, mask) - origin - mean, 0.0)
+        squares += row_sum(value * value)
+    inverse = tl.rsqrt(squares / length + eps)
+    for start in range(0, length, BLOCK):
+        index, mask = columns(row, live, start, length, BLOCK)
+        value = summand(x, residual, index, mask)
+        if out_sum is not None:
+            store(out_sum, index, value, mask)
+        result = (value - origin - mean) * inverse * load(weight, index, mask)
+        if bias is not None:
+            result += load(bias, index, mask)
+        store(out, index, result, mask)
+
+
+@triton.jit
+def own_part(length, span):
+    """The columns of a row that fall to this program, by the grid's second axis."""
+    part = tl.program_id(1).to(length.dtype)
+    return part, part * span, tl.minimum(length, (part + 1) * span)
+
+
+@triton.jit
+def sum_rows(out, x, divisor, sizes, rows, length, span, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    row, live = own_rows(sizes, rows, ROWS)
+    part, first, end = own_part(length, span)
+    wide: tl.constexpr = tl.float32 if x.data.dtype.element_ty.is_floating() else tl.int64
+    totals = tl.zeros((ROWS, BLOCK), wide)
+    for start in range(first, end, BLOCK):
+        index, mask = columns(row, live, start, end, BLOCK)
+        totals += load(x, index, mask).to(wide)
+    total = row_sum(totals)
+    if divisor is not None:
+        total = tl.div_rn(total, divisor)
+    store(out, row + (part,), total, live)
+
+
+@triton.jit
+def rank(x):
+    """Integers in the order of the values, with NaN highest and the two zeros equal."""
+    if x.dtype.is_floating():
+        bits = tl.where(x == 0, 0.0, x).to(tl.int32, bitcast=True)
+        x = tl.where(x != x, 0x7FFFFFFF, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits))
+    return x
+
+
+@triton.jit
+def best_of_rows(
+    out, x, sizes, rows, length, span, INDEX: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """The first of the largest values, or its `INDEX`."""
+    row, live = own_rows(sizes, rows, ROWS)
+    part, first, end = own_part(length, span)
+    places = tl.zeros((ROWS, BLOCK), length.dtype) + first
+    ranks = tl.broadcast_to(rank(load(x, row + (first,), live)), (ROWS, BLOCK))
+    for start in range(first, end, BLOCK):
+        index, mask = columns(row, live, start, end, BLOCK)
+        found = rank(load(x, index, mask))
+        better = mask & (found > ranks)
+        ranks, places = tl.where(better, found, ranks), tl.where(better, index[-1], places)
+    best = tl.min(tl.where(ranks == row_max(ranks), places, length), 1, keep_dims=True)
+    if not INDEX:
+        best = load(x, row + (best,), live)
+    store(out, row + (part,), best, live)
+
+
+def launch_rows(
+    plan: Plan, kernel: Any, tensors: dict[str, Ref | None], parts: int = 1, **arguments: Any
+) -> None:
+    """Launch over the rows of `tensors["x"]`. The tensors agree in all axes but the last."""
+    given = {name: ref for name, ref in tensors.items() if ref is not None}
+    *leading, length = given["x"].shape
+    sizes, flat = flatten(list(given.values()), len(leading))
+    across = given["x"].layout.strides[-1] != 1 and prod(leading) >= 32  # Rows are adjacent.
+    block = power_of_two(length, 16, 32 if across else 4096)
+    rows = max(1, 1024 // block)
+    plan.launch(
+        kernel,
+        (cdiv(prod(leading), rows), parts),
+        warps=max(4, block // 256),
+        sizes=sizes,
+        rows=varying(prod(leading)),
+        length=length,
+        ROWS=rows,
+        BLOCK=block,
+        **arguments | tensors | dict(zip(given, flat, strict=True)),
+    )
+
+
+def softmax(plan: Plan, out: Ref, x: Ref, axis: int) -> None:
+    launch_rows(plan, softmax_rows, {"out": out.moved(axis), "x": x.moved(axis)})
+
+
+def norm(
+    plan: Plan,
+    out: Ref,
+    out_sum: Ref | None = None,
+    *,
+    x: Ref,
+    weight: Ref,
+    eps: float,
+    residual: Ref | None = None,
+    bias: Ref | None = None,
+) -> None:
+    tensors = {"out": out, "out_sum": out_sum, "x": x, "residual": residual}
+    tensors |= {"weight": weight.broadcast(x.shape), "bias": bias and bias.broadcast(x.shape)}
+    launch_rows(plan, norm_rows, tensors, eps=scalar(eps), CENTER=plan.op == "layer_norm")
+
+
+def _as_rows(plan: Plan, out: Ref, x: Ref, axis: int | None) -> tuple[Ref, Ref]:
+    """A reduction's output and input, with the reduced axis last in both."""
+    x = elementwise.reshape(plan, x, (x.layout.size,)) if axis is None else x.moved(axis)
+    return out.alias(dense((*x.shape[:-1], 1), out.dtype)), x
+
+
+def _reduce(plan: Plan, kernel: Any, out: Ref, x: Ref, **arguments: Any) -> None:
+    launch_rows(plan, kernel, {"out": out, "x": x}, span=x.shape[-1], **arguments)
+
+
+def _shortened(plan: Plan, kernel: Any, x: Ref, dtype: DataType, **arguments: Any) -> Ref:
+    """`x`, or if its rows are long and few, the results for parts of them."""
+    *leading, length = x.shape
+    if (parts := plan.splits(prod(leading), length // _LONG_ROW)) == 1:
+        return x
+    span = aligned(cdiv(length, parts))
+    partial = plan.scratch((*leading, cdiv(length, span)), dtype)
+    launch_rows(plan, kernel, {"out": partial, "x": x}, partial.shape[-1], span=span, **arguments)
+    return partial
+
+
+def sum_or_mean(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
+    out, x = _as_rows(plan, out, x, axis)
+    divisor = scalar(x.shape[-1]) if plan.op == "mean" else None
+    wide = DataType.FLOAT32 if x.dtype.is_float else DataType.INT64
+    _reduce(plan, sum_rows, out, _shortened(plan, sum_rows, x, wide, divisor=None), divisor=divisor)
+
+
+def largest(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
+    out, x = _as_rows(plan, out, x, axis)
+    x = _shortened(plan, best_of_rows, x, x.dtype, INDEX=False)
+    _reduce(plan, best_of_rows, out, x, INDEX=False)
+
+
+def argmax(plan: Plan, out: Ref, x: Ref, axis: int | None) -> None:
+    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), INDEX=True)
+
+
+PLANNERS: dict[str, Any] = {
+    "softmax": softmax,
+    "layer_norm": norm,
+    "rms_norm": norm,
+    "add_rms_norm": norm,
+    "sum": sum_or_mean,
+    "mean": sum_or_mean,
+    "max": largest,
+    "argmax": argmax,
+}

@@ -1,0 +1,168 @@
+"""How a quantized matrix lies in device memory.
+
+Rows go in panels of 4, and every part of the common form is an array `[panel, count, 4]`. A thread
+owns a group of 32 weights in each row of a panel. So at any code width it reads codes 16 bytes at a
+time, next to its neighbours' reads, and needs nothing from another thread.
+
+A group's codes are 8 quads, with a code in each byte of a quad. A code is cut into planes of 8, 4,
+2 or 1 bits. A plane of width w takes w words: quad q is in word `q * w // 8`, shifted by
+`q * w % 8`. The codes of a panel are then `[word, group, 4]`.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.cuda.plan import Ref, cdiv, varying
+from treadle.layout import QuantLayout
+from treadle.memory import aligned
+from treadle.quant import FORMATS, row_nbytes
+from treadle.quant.form import Blocks, Bytes, Factor, Form, Format
+from treadle.quant.rewiring import Rewiring
+from treadle_interfaces import DataType
+
+PANEL = 4
+GROUP = 32
+EACH_BYTE = 0x01010101
+_READ_AS = {
+    DataType.UINT32: DataType.UINT32,
+    DataType.FLOAT16: DataType.INT64,
+    DataType.UINT8: DataType.UINT32,
+}
+"""Kernels read a panel's four scales, or four factors, as one integer."""
+
+
+class PackedForm(Form):
+    """A form, with what packing and the kernels derive from it."""
+
+    @property
+    def planes(self) -> tuple[tuple[int, int], ...]:
+        """Each one's lowest bit in a code, which is also its first word, and its width."""
+        return tuple((self.bits & -2 * width, width) for width in (8, 4, 2, 1) if self.bits & width)
+
+    @property
+    def table(self) -> tuple[int, ...] | None:
+        """The levels, four to a word, unless they are evenly spaced."""
+        if isinstance(self.levels, range):
+            return None
+        return tuple(np.array(self.levels, np.int8).view(np.uint32).tolist())
+
+    @property
+    def shares_factor_byte(self) -> bool:
+        """Whether the min factor is the factor's upper four bits."""
+        return self.minimum and self.factor is Factor.UINT4
+
+
+class Field(NamedTuple):
+    dtype: DataType
+    per_row: int
+    offset: int
+
+
+class Packed(NamedTuple):
+    """A matrix as a kernel sees it. The parts that its form lacks are None."""
+
+    panels: Any
+    groups: Any
+    codes: Any
+    scale: Any = None
+    minimum: Any = None
+    factors: Any = None
+    min_factors: Any = None
+
+
+def _side_by_side(blocks: Blocks, count: int) -> Bytes:
+    parts = (np.ascontiguousarray(part).view(np.uint8) for part in blocks if part is not None)
+    return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
+
+
+@cache
+def _way_back(format: Format) -> Rewiring | None:
+    """From the common form to the file's bytes. Without one, those bytes are stored as well."""
+    found = Rewiring.of(lambda raw: _side_by_side(format.decode(raw), len(raw)), format.nbytes)
+    return found and found.inverse()
+
+
+class Packing:
+    """The layout of one matrix."""
+
+    def __init__(self, layout: QuantLayout) -> None:
+        self.format = FORMATS[layout.qtype]
+        self.form = form = PackedForm(**vars(self.format.form))
+        self.rows, length = layout.shape[-2:]
+        self.groups, self.panels = length // GROUP, cdiv(self.rows, PANEL)
+        blocks, spans = length // form.block, length // form.span
+        has_min_factors = form.factor and form.minimum and not form.shares_factor_byte
+        self._way_back = _way_back(self.format)
+        self.fields: dict[str, Field] = {}
+        self.nbytes = 0
+        for name, present, dtype, per_row in (
+            ("codes", True, DataType.UINT32, self.groups * form.bits),
+            ("scale", form.scale, DataType.FLOAT16, blocks),
+            ("minimum", form.minimum, DataType.FLOAT16, blocks),
+            ("factors", form.factor, DataType.UINT8, spans),
+            ("min_factors", has_min_factors, DataType.UINT8, spans),
+            ("original", not self._way_back, DataType.UINT8, row_nbytes(layout.qtype, length)),
+        ):
+            if present:
+                self.fields[name] = Field(dtype, per_row, self.nbytes)
+                self.nbytes += aligned(self.panels * per_row * PANEL * dtype.itemsize)
+
+    def argument(self, matrix: Ref) -> Packed:
+        pointers = {
+            name: matrix.pointer(_READ_AS[field.dtype], field.offset)
+            for name, field in self.fields.items()
+            if name in Packed._fields
+        }
+        return Packed(varying(self.panels), varying(self.groups), **pointers)
+
+    def pack(self, first_row: int, raw: Bytes) -> Iterator[tuple[int, NDArray[Any]]]:
+        """For `[rows, bytes]` GGUF blocks that start a panel: each array, and its offset."""
+        raw = np.pad(raw, ((0, -len(raw) % PANEL), (0, 0)))
+        blocks = self.format.decode(raw.reshape(-1, self.format.nbytes))
+        parts: dict[str, Any] = blocks._asdict() | {"original": raw}
+        parts["codes"] = self._to_words(blocks.codes)
+        if self.form.shares_factor_byte:
+            parts["factors"] = parts["factors"] | parts["min_factors"] << 4
+        for name, (dtype, per_row, offset) in self.fields.items():
+            panels = parts[name].reshape(-1, PANEL, per_row).swapaxes(1, 2)
+            yield offset + first_row * per_row * dtype.itemsize, np.ascontiguousarray(panels)
+
+    def unpack(self, stored: Bytes) -> Bytes:
+        """The GGUF blocks again."""
+        parts: dict[str, Any] = {}
+        for name, (dtype, per_row, offset) in self.fields.items():
+            flat = np.frombuffer(stored, dtype.numpy, self.panels * per_row * PANEL, offset)
+            rows = flat.reshape(-1, per_row, PANEL).swapaxes(1, 2).reshape(-1, per_row)
+            parts[name] = rows[: self.rows]
+        if self._way_back is None:
+            return np.ascontiguousarray(parts["original"])
+        parts["codes"] = self._to_codes(parts["codes"])
+        if self.form.shares_factor_byte:
+            parts["min_factors"], parts["factors"] = np.divmod(parts["factors"], 16)
+        count = parts["codes"].size // self.form.block
+        return self._way_back(_side_by_side(Blocks(**parts), count))
+
+    def _quad_places(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """For each piece of each quad: the quad, its low bit, its word, its shift and its mask."""
+        for low, width in self.form.planes:
+            for quad in range(8):
+                word, shift = divmod(quad * width, 8)
+                yield quad, low, low + word, shift, (2**width - 1) * EACH_BYTE
+
+    def _to_words(self, codes: Bytes) -> NDArray[np.uint32]:
+        quads = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, self.groups, 8)
+        words = np.zeros((len(quads), self.form.bits, self.groups), np.uint32)
+        for quad, low, word, shift, mask in self._quad_places():
+            words[:, word] |= (quads[..., quad] >> low & mask) << shift
+        return words
+
+    def _to_codes(self, words: NDArray[np.uint32]) -> Bytes:
+        words = words.reshape(-1, self.form.bits, self.groups)
+        quads = np.zeros((len(words), self.groups, 8), np.uint32)
+        for quad, low, word, shift, mask in self._quad_places():
+            quads[..., quad] |= (words[:, word] >> shift & mask) << low
+        return quads.view(np.uint8)

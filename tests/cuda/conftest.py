@@ -1,0 +1,59 @@
+"""These tests run on the stand-in, or with TREADLE_TEST_GPU=1 on a real GPU."""
+
+import contextlib
+import importlib.util
+
+import pytest
+
+from cuda import stand_in
+from cuda.stand_in.assembler import Assembler
+from treadle.cuda import CudaBackend
+
+if importlib.util.find_spec("triton") is None:  # It has wheels for Linux only.
+    collect_ignore_glob = ["*"]
+elif stand_in.ON_HARDWARE:  # These import the stand-in, which turns Triton into an interpreter.
+    collect_ignore = [
+        "test_benchmark.py",
+        "test_device.py",
+        "test_machine_code.py",
+        "test_stand_in.py",
+    ]
+else:
+    import cuda.stand_in.interpreter  # noqa: F401
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def assembler():
+    with contextlib.closing(Assembler()) as assembler:
+        yield assembler
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Makes a stand-in machine to order, for tests that look inside it."""
+    if stand_in.ON_HARDWARE:
+        pytest.skip("needs the stand-in")
+    return lambda **options: stand_in.install(monkeypatch, **options)
+
+
+@pytest.fixture
+def machine(install):
+    return install()
+
+
+@pytest.fixture
+def gpu(request):
+    """A GPU of either kind."""
+    if not stand_in.ON_HARDWARE:
+        request.getfixturevalue("machine")
+
+
+@pytest.fixture
+async def backend(gpu):
+    async with CudaBackend() as backend:
+        yield backend

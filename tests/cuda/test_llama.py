@@ -1,0 +1,69 @@
+"""The Llama example, with random weights, against the CPU backend."""
+
+import numpy as np
+import pytest
+
+from cuda import stand_in
+from llama import NAMES, Config, Conversation, Llama
+from treadle.cpu import CpuBackend
+from treadle.cuda import CudaBackend
+
+pytestmark = pytest.mark.anyio
+
+CONFIG = Config(layers=2, kv_heads=2, head_dim=16, context=64, eps=1e-5, theta=10000.0)
+WIDTH, INNER, VOCABULARY = 64, 96, 100
+SHAPES = {
+    "embedding": (VOCABULARY, WIDTH),
+    "head": (VOCABULARY, WIDTH),
+    **dict.fromkeys(("q", "out"), (WIDTH, WIDTH)),
+    **dict.fromkeys(("k", "v"), (CONFIG.kv_heads * CONFIG.head_dim, WIDTH)),
+    **dict.fromkeys(("gate", "up"), (INNER, WIDTH)),
+    "down": (WIDTH, INNER),
+}
+PROMPT = np.random.default_rng(1).integers(0, VOCABULARY, 19).tolist()
+
+
+def random_llama(backend, quantize):
+    generator = np.random.default_rng(0)
+    for role, (name, _) in NAMES.items():
+        for layer in range(CONFIG.layers if "{}" in name else 1):
+            key = f"{name.format(layer)}.weight"
+            if role in SHAPES:
+                backend.weights.put(key, generator.normal(0, 0.1, SHAPES[role]), quantize)
+            else:
+                backend.weights.put(key, generator.uniform(0.5, 1.5, WIDTH))
+    return Llama(backend, CONFIG)
+
+
+def logits(backend, quantize):
+    """A prompt that crosses a page, then a step of three tokens and a step of one."""
+    conversation = Conversation(random_llama(backend, quantize), 32)
+    return np.concatenate([conversation.logits(ids).to_numpy() for ids in (PROMPT, [5, 6, 7], [8])])
+
+
+@pytest.fixture
+def gpu(request):
+    """These tests really compile each kernel, and check its launches against the result."""
+    if not stand_in.ON_HARDWARE:
+        request.getfixturevalue("install")(assembler=request.getfixturevalue("assembler"))
+
+
+# The CPU rounds activations to int8 against quantized weights, about 0.5% in each product.
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("q4_0", 2e-2)])
+async def test_logits_match_the_cpu(backend, quantize, tolerance):
+    async with CpuBackend(threads=1) as cpu:
+        expected = await cpu.run(logits, cpu, quantize)
+    got = await backend.run(logits, backend, quantize)
+    assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected)
+
+
+async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu):
+    async def generate(backend):
+        async with backend:
+            conversation = Conversation(random_llama(backend, None), 25, temperature=0.9, seed=3)
+            await conversation.prepare()
+            return [token async for token in conversation.stream(PROMPT)]
+
+    expected = await generate(CpuBackend(threads=1))
+    assert len(set(expected)) > 3
+    assert await generate(CudaBackend()) == expected

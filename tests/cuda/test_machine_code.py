@@ -1,0 +1,174 @@
+"""What the kernels compile to, at the sizes of real models. This needs no GPU."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+from cuda.stand_in.fake_cupy import SHARED_MEMORY
+from cuda.stand_in.machine import declared_parameters
+from treadle.cuda import kernels
+from treadle.cuda.driver import Gpu
+from treadle.layout import dense, paged, quantized
+from treadle.ops import PUBLIC, internal
+from treadle.quant import FORMATS
+from treadle_interfaces import DataType, QuantType
+
+F32, F16, BF16, I32 = map(DataType, ("float32", "float16", "bfloat16", "int32"))
+OPS = PUBLIC | {op.name: op for op in (internal.copy, internal.full, internal.dequantize)}
+WIDE_LOAD, TENSOR_CORE = r"LDG(STS)?\.E.*\.128", {80: "HMMA", 90: "HGMMA"}
+exhaustive = pytest.mark.exhaustive
+
+
+def tensor(dtype, *shape):
+    return dense(shape, DataType(dtype))
+
+
+def call(op, *args, **named):
+    bound = OPS[op].signature.bind(*args, **named)
+    bound.apply_defaults()
+    return OPS[op].check(*bound.args)
+
+
+def other_calls(dtype):
+    x, w, logits = tensor(dtype, 512, 4096), tensor(F32, 4096), tensor(dtype, 8, 128256)
+    ids, per_row = tensor(I32, 512), tensor(F32, 8)
+    yield from (call(op, x, x) for op in ("add", "sub", "mul", "div", "silu_mul"))
+    yield from (call(op, x) for op in ("exp", "sqrt", "tanh", "relu", "silu", "gelu", "softmax"))
+    yield from (call(op, x) for op in ("sum", "mean", "max", "argmax"))
+    yield from (call("copy", x.permuted((1, 0)), to) for to in (F32, I32, "bool"))
+    yield call("gelu", x, "tanh")
+    yield call("where", tensor("bool", 512, 1), x, 0.0)
+    yield call("full", (512,), 1, dtype)
+    yield from (call(op, (x, x), 1) for op in ("concat", "stack"))
+    yield call("sum", x, 0)
+    yield call("layer_norm", x, w, w)
+    yield call("rms_norm", x, w)
+    yield call("add_rms_norm", x, x, w)
+    yield call("embedding", x, ids, dtype)
+    yield call("matmul", tensor(dtype, 8, 512, 1024), tensor(dtype, 1024, 512))
+    yield call("top_k", logits, 50)
+    yield call("sample", logits, 1, 2, 0.8, 40, 0.9)
+    yield call("sample", tensor(dtype, 8, 100), 1, 2, 0.8, 40, 0.9)
+    seeds = tensor("int64", 8)
+    yield call("sample", logits, seeds, seeds, per_row, seeds, per_row, per_row, tensor(I32, 8, 64))
+    yield call("rope", tensor(dtype, 512, 32, 128), ids)
+    yield call("rope", tensor(dtype, 512, 32, 128), ids, 1e4, True, tensor(F32, 64))
+
+
+def attention_calls(dtype, dim):
+    kv, table = tensor(dtype, 2, 8, 2048, dim), tensor(I32, 16, 256)
+    for queries in 1, 2048:
+        yield call("attention", tensor(dtype, 2, 32, queries, dim), kv, kv, causal=True)
+    for queries in 1, 2048:
+        yield call("attention", kv, kv, kv, mask=tensor("bool", 2, 1, queries, 2048))
+    for stored in dict.fromkeys([dtype, F16]):
+        cache = paged(4096, 16, 8, dim, stored)
+        for tokens in 1, 512:
+            ids, new = tensor(I32, tokens), tensor(dtype, tokens, 8, dim)
+            yield call("write_kv", cache, new, new, table, ids, ids)
+            yield call("paged_attention", tensor(dtype, tokens, 32, dim), cache, table, ids, ids)
+
+
+@pytest.fixture(params=[pytest.param(80, marks=exhaustive), 90], ids="sm_{}".format)
+def target(request):
+    return Gpu(0, "target", request.param, 80 << 30, 132, SHARED_MEMORY[request.param])
+
+
+@pytest.fixture
+def compiled(assembler, target):
+    """Gives a call's kernels by name, having checked what must hold for all of them."""
+
+    def compile_call(call):
+        reports = {}
+        for step in kernels.plan_call(call, target).steps:
+            report = reports[step.variant.kernel.__name__] = assembler.assemble(
+                step.variant, target
+            )
+            assert report.parameters == declared_parameters(step.variant), call
+            assert report.stack == report.count("LDL|STL") == 0, f"{report.name} spills in {call}"
+        return reports
+
+    return compile_call
+
+
+def tiers(values, *quick):
+    return [value if value in quick else pytest.param(value, marks=exhaustive) for value in values]
+
+
+every_format = pytest.mark.parametrize("qtype", tiers(FORMATS, QuantType.Q4_K), ids=str)
+
+
+@every_format
+@pytest.mark.parametrize("rows", tiers([1, 4], 1))
+def test_few_row_products_read_every_code_in_16_byte_loads(compiled, qtype, rows):
+    weight = quantized((8192, 28672), qtype)
+    report = compiled(call("linear", tensor(BF16, rows, 28672), weight))["packed_gemv"]
+    # A group is a load for each bit of its codes, and four for each row of x's codes.
+    assert report.count(WIDE_LOAD) >= FORMATS[qtype].form.bits + 4 * rows
+    assert report.count("IDP") >= 64 * rows
+
+
+@every_format
+@pytest.mark.parametrize(("rows", "dtype"), [(512, BF16), (16, F32)])
+def test_many_row_quantized_products_use_tensor_cores(compiled, target, qtype, rows, dtype):
+    reports = compiled(call("linear", tensor(dtype, rows, 4096), quantized((4096, 4096), qtype)))
+    assert reports["tiled_product"].count(TENSOR_CORE[target.capability])
+
+
+@exhaustive
+@pytest.mark.parametrize("qtype", [QuantType.Q4_K, QuantType.Q6_K, QuantType.Q8_0], ids=str)
+@pytest.mark.parametrize("rows", [16, 64, 512])
+@pytest.mark.parametrize(("dtype", "precise"), [(F32, False), (F32, True), (F16, False)])
+def test_every_quantized_tile_uses_tensor_cores(compiled, target, qtype, rows, dtype, precise):
+    x, weight = tensor(dtype, rows, 4096), quantized((4096, 4096), qtype)
+    reports = compiled(call("linear", x, weight, tensor(F32, 4096), precise))
+    assert reports["tiled_product"].count(TENSOR_CORE[target.capability])
+
+
+@every_format
+def test_quantized_lookups_compile(compiled, qtype):
+    assert compiled(call("embedding", quantized((32000, 4096), qtype), tensor(I32, 512)))
+
+
+@pytest.mark.parametrize("dtype", tiers([F32, F16, BF16], BF16))
+def test_float_products_use_16_byte_loads_and_tensor_cores(compiled, target, dtype):
+    def reports(rows):
+        return compiled(call("linear", tensor(dtype, rows, 4096), tensor(dtype, 4096, 4096)))
+
+    one_row = reports(1)["float_gemv"]
+    assert one_row.count(WIDE_LOAD) == one_row.count("LDG") > 0
+    for rows in 16, 64, 512:
+        tiled = reports(rows)["tiled_product"]
+        assert tiled.count(WIDE_LOAD)
+        assert tiled.count(TENSOR_CORE[target.capability])
+
+
+@exhaustive
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_attention_uses_tensor_cores(compiled, dtype, dim):
+    for each in attention_calls(dtype, dim):
+        for name, report in compiled(each).items():
+            assert "flash" not in name or report.count("HG?MMA")
+
+
+@exhaustive
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_other_ops_compile(compiled, dtype):
+    for each in other_calls(dtype):
+        assert compiled(each)
+
+
+def test_these_tests_reach_every_kernel(target):
+    weight = quantized((64, 64), QuantType.Q8_0)
+    calls = [*other_calls(F32), *attention_calls(F32, 64)]
+    calls += [call("linear", tensor(F32, 1, 64), w) for w in (weight, tensor(F32, 64, 64))]
+    calls += [call("linear", tensor(F32, 8, 4096), tensor(F32, 64, 4096))]
+    steps = [step for each in calls for step in kernels.plan_call(each, target).steps]
+    modules = (f"{kernels.__name__}.{m.name}" for m in pkgutil.iter_modules(kernels.__path__))
+    sources = "".join(inspect.getsource(importlib.import_module(name)) for name in modules)
+    launched = re.findall(r"(?:launch\(|(?:launch_rows|_reduce|_filter)\(plan, )\s*(\w+),", sources)
+    assert set(launched) - {"kernel"} == {step.variant.kernel.__name__ for step in steps}
