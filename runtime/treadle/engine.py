@@ -136,6 +136,8 @@ class Engine(ABC):
             raise
         except (BufferError, RuntimeError, TypeError) as error:
             raise UnsupportedError(f"from_dlpack: cannot share this tensor: {error}") from error
+        if not array.flags.aligned:
+            raise UnsupportedError("from_dlpack: the data is misaligned. Copy it with from_numpy")
         return *host.describe(array), not array.flags.writeable
 
     def export_dlpack(self, tensor: Tensor, **options: Any) -> Any:

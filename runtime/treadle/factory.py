@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -141,7 +142,7 @@ class Factory:
         device: DeviceLike | None = None,
     ) -> Tensor:
         layout = _float_layout("uniform", shape, dtype)
-        kind = layout.dtype.numpy
+        kind, low, high = layout.dtype.numpy, *_finite("uniform", low=low, high=high)
         # Rounding to the dtype must not carry a value out of the interval.
         with np.errstate(over="ignore"):
             least, most = np.array([low, high], np.float64).astype(kind)
@@ -149,6 +150,8 @@ class Factory:
             raise InvalidArgumentError(f"uniform: [{low}, {high}) is not a finite interval")
         least = np.nextafter(least, kind.type(np.inf)) if float(least) < low else least
         most = np.nextafter(most, kind.type(-np.inf)) if float(most) >= high else most
+        if least > most:
+            raise InvalidArgumentError(f"uniform: no {layout.dtype} lies in [{low}, {high})")
 
         def draw(generator: np.random.Generator, count: int) -> NDArray[Any]:
             return generator.uniform(low, high, count).clip(float(least), float(most))
@@ -164,8 +167,9 @@ class Factory:
         dtype: DTypeLike = "float32",
         device: DeviceLike | None = None,
     ) -> Tensor:
-        if not (math.isfinite(mean) and 0 <= std < math.inf):
-            raise InvalidArgumentError(f"normal: mean {mean} and std {std} are not a distribution")
+        mean, std = _finite("normal", mean=mean, std=std)
+        if std < 0:
+            raise InvalidArgumentError(f"normal: std must be zero or more, got {std}")
 
         def draw(generator: np.random.Generator, count: int) -> NDArray[Any]:
             return generator.standard_normal(count, np.float32) * std + mean
@@ -213,6 +217,13 @@ class Factory:
             target = Tensor(whole, buffer, cache.address)
             dispatcher.overwrite(target, internal.full, whole.shape, 0, whole.dtype)
         return cache
+
+
+def _finite(op: str, **numbers: Any) -> list[float]:
+    for name, value in numbers.items():
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise InvalidArgumentError(f"{op}: {name} must be a number, and finite, got {value!r}")
+    return [float(value) for value in numbers.values()]
 
 
 def _layout(op: str, shape: ShapeLike, dtype: DTypeLike) -> Layout:

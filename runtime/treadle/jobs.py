@@ -99,6 +99,11 @@ def _release_frames(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         traceback.clear_frames(error.__traceback__)
+        if isinstance(error, MemoryError):
+            # Even a cleared frame holds its function, and so whatever that closes over.
+            frames = traceback.format_tb(error.__traceback__)
+            error.add_note("".join(["Raised in a job:\n", *frames]).rstrip())
+            error.__traceback__ = None
         error = error.__cause__ or error.__context__
 
 

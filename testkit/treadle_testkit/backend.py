@@ -21,6 +21,7 @@ from treadle_interfaces import (
 )
 from treadle_testkit import gpus
 from treadle_testkit.calls import CallLog, CallRecord
+from treadle_testkit.custom import MockKernels
 from treadle_testkit.engine import NumpyEngine
 from treadle_testkit.script import Script
 from treadle_testkit.tensor import MockTensor, PoisoningFactory
@@ -34,12 +35,13 @@ class MockEngine(NumpyEngine):
     script: Script
     gpu: gpus.Gpu
     unavailable: str | None = None
+    kernels: MockKernels | None = None
 
     @property
     def device_name(self) -> str:
         return f"{self.gpu.name if self.device.kind == 'cuda' else 'CPU'} (mock)"
 
-    def _begin(self, *details: Any) -> tuple[ArrayLike, ...] | None:
+    def begin(self, *details: Any) -> tuple[ArrayLike, ...] | None:
         record = CallRecord.of(*details)
         self.calls.add(record)
         return self.script.play(record)
@@ -50,17 +52,19 @@ class MockEngine(NumpyEngine):
         return super().capabilities()
 
     def open(self) -> None:
-        self._begin("initialize")
+        self.begin("initialize")
 
     def close(self) -> None:
-        self._begin("shutdown")
+        if self.kernels is not None:
+            self.kernels.clear()
+        self.begin("shutdown")
 
     def synchronize(self) -> None:
-        self._begin("synchronize")
+        self.begin("synchronize")
 
     def run(self, call: Call, operands: Operands, job: Job) -> None:
         args, outputs = call.bind(operands)
-        fixed = self._begin(call.op, operands[: len(operands) - len(outputs)], args)
+        fixed = self.begin(call.op, operands[: len(operands) - len(outputs)], args)
         if fixed is None:
             super().run(call, operands, job)
             return
@@ -76,26 +80,26 @@ class MockEngine(NumpyEngine):
         linked = super().link(launches)
 
         def replay(job: Job) -> None:
-            self._begin("replay")
+            self.begin("replay")
             linked(job)
 
         return replay
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
-        self._begin("upload", [tensor])
+        self.begin("upload", [tensor])
         super().upload(tensor, array)
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
-        self._begin("download", [tensor])
+        self.begin("download", [tensor])
         return super().download(tensor)
 
     def upload_blocks(self, matrix: Quantized, first_row: int, blocks: Bytes) -> None:
         if first_row == 0:
-            self._begin("upload", [matrix])
+            self.begin("upload", [matrix])
         super().upload_blocks(matrix, first_row, blocks)
 
     def download_blocks(self, matrix: Quantized) -> Bytes:
-        self._begin("download", [matrix])
+        self.begin("download", [matrix])
         return super().download_blocks(matrix)
 
 
@@ -121,7 +125,8 @@ class MockBackend(Backend):
         script: Script | None = None,
     ) -> None:
         device, model = Device(device), gpus.find(gpu)
-        engine = self.engine_type(device, gpus.describe(model, device, capabilities))
+        can = gpus.describe(model, device, capabilities)
+        engine = self.engine_type(device, can)
         engine.name, engine.gpu, engine.unavailable = name, model, unavailable
         self.calls = engine.calls = CallLog() if calls is None else calls
         self.script = engine.script = Script() if script is None else script
@@ -131,6 +136,8 @@ class MockBackend(Backend):
             memory_limit = Options.read(name, memory_limit=memory_limit).memory_limit
         super().__init__(engine, memory_limit)
         self.factory = PoisoningFactory(self.dispatcher)
+        if can.supports_custom_kernels:
+            engine.kernels = MockKernels(self.dispatcher, engine.begin)
 
 
 class StandIn:

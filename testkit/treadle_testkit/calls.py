@@ -11,7 +11,7 @@ from treadle_interfaces import DataType, InvalidArgumentError, QuantType
 from treadle_testkit.kernels import KERNELS
 
 EVENTS = frozenset(
-    {*KERNELS, "upload", "download", "replay", "synchronize", "initialize", "shutdown"}
+    {*KERNELS, "upload", "download", "replay", "kernel", "synchronize", "initialize", "shutdown"}
 )
 """Everything that reaches the device. Views, such as `transpose` and `split`, do not."""
 

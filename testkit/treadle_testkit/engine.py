@@ -62,7 +62,7 @@ class NumpyEngine(Engine):
             Engine.upload(self, output, np.asarray(array))
 
     def import_dlpack(self, source: Any) -> tuple[Layout, Block, bool]:
-        # A capsule would send other libraries to a GPU with a host address, so mocks share directly.
+        # A capsule would send other libraries to a GPU with a host address, so mocks use none.
         if isinstance(source, self.tensor_type):
             source.buffer.owner.reader("from_dlpack")
             block = Block(source.address, source.nbytes, source)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
+
 from treadle.ops import PUBLIC
 from treadle_interfaces import (
     BackendCapabilities,
@@ -65,8 +67,12 @@ def describe(
         "supports_flash_attention": True,
         "supports_paged_attention": True,
         "supports_graphs": True,
+        "supports_custom_kernels": device.kind == "cuda",
     }
-    stated = BackendCapabilities(**fields | dict(changes or {}))
+    try:
+        stated = BackendCapabilities(**fields | dict(changes or {}))
+    except ValidationError as error:
+        raise InvalidArgumentError(f"mock: bad capabilities: {error}") from None
     fields = dict(stated)
     for flag, name, members in _FLAGS:
         if not (fields[flag] and members <= fields[name]):

@@ -69,7 +69,7 @@ class RandomWeights(NamedTuple):
 
 
 def random_quantized(qtype: QuantLike, shape: Sequence[int], seed: int = 0) -> RandomWeights:
-    """Weights of any format, with every bit random and a spread of about one half."""
+    """Weights of any format, with every bit random, near zero, and spread by about one half."""
     qtype, random = QuantType.parse(qtype), np.random.default_rng(seed)
     block_bytes = quant.FORMATS[qtype].nbytes
     count = prod(shape[:-1]) * quant.row_nbytes(qtype, shape[-1]) // block_bytes
@@ -80,7 +80,9 @@ def random_quantized(qtype: QuantLike, shape: Sequence[int], seed: int = 0) -> R
         with np.errstate(all="ignore"):
             values = quant.dequantize(blocks, qtype).reshape(len(blocks), -1)
             spread, centre = values.std(axis=1), values.mean(axis=1)
-        pool = np.concatenate([pool, blocks[(spread > 0.25) & (spread < 1) & (abs(centre) < 1)]])
+        pool = np.concatenate(
+            [pool, blocks[(spread > 0.25) & (spread < 1) & (abs(centre) < spread / 2)]]
+        )
     blocks = pool[random.permutation(max(count, len(pool)))[:count] % max(len(pool), 1)]
     return RandomWeights(blocks.tobytes(), quant.dequantize(blocks, qtype).reshape(shape))
 

@@ -200,10 +200,20 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "argmax": lambda x, axis: x.argmax(axis),
     "concat": lambda tensors, axis: np.concatenate(tensors, axis),
     "stack": lambda tensors, axis: np.stack(tensors, axis),
-} | {
-    kernel.__name__: kernel
-    for kernel in (
-        *(matmul, linear, embedding, silu, gelu, softmax, mean, layer_norm, rms_norm),
-        *(add_rms_norm, rope, attention, write_kv, paged_attention, top_k, sample),
-    )
+    "matmul": matmul,
+    "linear": linear,
+    "embedding": embedding,
+    "silu": silu,
+    "gelu": gelu,
+    "softmax": softmax,
+    "mean": mean,
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
+    "add_rms_norm": add_rms_norm,
+    "rope": rope,
+    "attention": attention,
+    "write_kv": write_kv,
+    "paged_attention": paged_attention,
+    "top_k": top_k,
+    "sample": sample,
 }

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def pytest_configure(config: pytest.Config) -> None:
     for line in (
-        "gpu: needs Treadle's real CUDA backend, and is skipped with the reason where it cannot run",
+        "gpu: needs Treadle's real CUDA backend; skipped, with the reason, where it cannot run",
         "mock_options(**options): arguments for the MockBackend of mock_backend and mock_cuda",
     ):
         config.addinivalue_line("markers", line)

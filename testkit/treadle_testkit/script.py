@@ -93,8 +93,8 @@ class _Cue:
 class Script:
     """Cues for a mock, which act in the order given, in eager calls and replays alike.
 
-    `op` names an op, or "upload", "download", "replay", "synchronize" or "initialize". None means
-    any op. A cue acts on every such call, or only on the `nth` from now, counting from 1.
+    `op` names an op, or "upload", "download", "replay", "kernel", "synchronize" or "initialize".
+    None means any op. A cue acts on every such call, or only on the `nth` from now, from 1.
     """
 
     def __init__(self) -> None:

@@ -42,6 +42,7 @@ class Endless:
                 x = x * 1
         finally:
             give_up.cancel()
+            self.started.set()  # After an early failure, too, so that the test does not wait.
             self.ended.set()
 
 

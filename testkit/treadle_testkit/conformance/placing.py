@@ -43,8 +43,8 @@ def _scrambled(backend: ComputeBackend, array: Array, random: np.random.Generato
     stored = core.transpose(order)
     steps = random.choice([1, 1, 1, -1, 2, -2], array.ndim).tolist()
     sizes = [size * abs(step) + 2 for size, step in zip(stored.shape, steps, strict=True)]
-    inside = (*(slice(1, -1),) * array.ndim, ...)
-    picked = (*(slice(None, None, step) for step in steps), ...)
+    inside: Any = (*(slice(1, -1),) * array.ndim, ...)
+    picked: Any = (*(slice(None, None, step) for step in steps), ...)
     whole = np.full(sizes, np.nan if is_float(array) else 101, array.dtype)
     whole[inside][picked] = stored
     tensor = backend.factory.from_numpy(whole)[inside][picked]

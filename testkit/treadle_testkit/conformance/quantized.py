@@ -81,8 +81,9 @@ class QuantizedTests(Suite):
     def test_quantized_product_is_accurate(self, backend: ComputeBackend, qtype: QuantType) -> None:
         needs(backend, ops=["linear"])
         weight, values = random_weight(backend, qtype, 2048, 256)
-        x = self._gaussian(8, 256)
-        assert _error(_product(backend, x, weight), x @ values.T) < MAX_ERROR
+        x = self._gaussian(32, 256)
+        result = np.concatenate([_product(backend, rows, weight) for rows in (x[:8], x[8:])])
+        assert _error(result, x @ values.T) < MAX_ERROR
 
     def test_quantized_product_takes_any_number_of_rows(
         self, backend: ComputeBackend, qtype: QuantType

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.references import Array, Pages
 from treadle_testkit.conformance.samples import Arguments, Draw
 from treadle_testkit.helpers import TOLERANCES, Tolerance
+
+Refusals: TypeAlias = list[tuple[type[TreadleError], list[Any]]]
+"""Errors, each with arguments that must raise it."""
 
 FLOATS = tuple(dtype for dtype in DataType if dtype.is_float)
 NUMBERS = tuple(dtype for dtype in DataType if dtype is not DataType.BOOL)
@@ -50,8 +53,7 @@ class OpRecord:
     name: str
     reference: Callable[..., Any]
     sample: Callable[[Draw], Arguments]
-    bad: Sequence[tuple[type[TreadleError], Sequence[Any]]]
-    """Arguments, and the error that refuses them."""
+    bad: Refusals
     dtypes: Sequence[DataType] = FLOATS
     tolerance: Callable[[str], Tolerance] = rounded
     mixes: bool = field(default=False, kw_only=True)
@@ -98,11 +100,11 @@ def _b(*shape: int) -> Array:
 
 _CACHE = Pages(_f(2, 4, 2, 8), _f(2, 4, 2, 8))
 _PAGING = _i(1, 2), _i(3), _i(3)
-_NOT_FLOAT = [(DTypeError, [_i(3)]), (DTypeError, [2.0])]
-_NO_AXIS = [(ShapeError, [_f(2, 3), 2]), (ShapeError, [_f(2, 3), -3])]
-_MISMATCHED = [(ShapeError, [_f(2, 3), _f(2)]), (DTypeError, [_f(3), _i(3)])]
-_NO_ARITHMETIC = [*_MISMATCHED, (DTypeError, [_b(3), _b(3)]), (DTypeError, [_i(3), 0.5])]
-_NO_NORM = [(ShapeError, [_f(2, 3), _f(2)]), (DTypeError, [_i(2, 3), _f(3)])]
+_NOT_FLOAT: Refusals = [(DTypeError, [_i(3)]), (DTypeError, [2.0])]
+_NO_AXIS: Refusals = [(ShapeError, [_f(2, 3), 2]), (ShapeError, [_f(2, 3), -3])]
+_MISMATCHED: Refusals = [(ShapeError, [_f(2, 3), _f(2)]), (DTypeError, [_f(3), _i(3)])]
+_NO_ARITHMETIC: Refusals = [*_MISMATCHED, (DTypeError, [_b(3), _b(3)]), (DTypeError, [_i(3), 0.5])]
+_NO_NORM: Refusals = [(ShapeError, [_f(2, 3), _f(2)]), (DTypeError, [_i(2, 3), _f(3)])]
 
 _RECORDS = (
     OpRecord(

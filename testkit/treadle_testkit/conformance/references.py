@@ -71,7 +71,7 @@ def add_rms_norm(x: Array, residual: Array, weight: Array, eps: float = 1e-6) ->
 
 
 def total(x: Array, axis: int | None = None, keepdims: bool = False) -> Any:
-    return np.add.reduce(x if x.dtype.kind == "f" else x.astype(np.int64), axis, keepdims=keepdims)
+    return np.sum(x if x.dtype.kind == "f" else x.astype(np.int64), axis, keepdims=keepdims)
 
 
 def mean(x: Array, axis: int | None = None, keepdims: bool = False) -> Any:

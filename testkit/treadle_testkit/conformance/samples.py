@@ -84,7 +84,7 @@ class Draw:
 
     def binary(self) -> Arguments:
         shape = self.shape()
-        scalar = 1.5 if self.dtype.is_float else 1 if self.dtype is DataType.BOOL else 3
+        scalar = 1.5 if self.dtype.is_float else True if self.dtype is DataType.BOOL else 3
         whole, part = self.array(shape), self.array(self.part_of(shape))
         a, b = self.pick((whole, part), (part, whole), (whole, scalar), (scalar, whole))
         return {"a": a, "b": b}

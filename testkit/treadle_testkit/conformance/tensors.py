@@ -168,7 +168,7 @@ class TensorTests(Suite):
                 backend.ops.add(theirs, 1)
             assert backend.ops.add(theirs.to_device(backend), 1).tolist() == [2, 3]
             on_host = theirs.to_cpu()
-        assert (on_host.device, on_host.tolist()) == ("cpu", [1, 2])
+        assert (str(on_host.device), on_host.tolist()) == ("cpu", [1, 2])
 
     def test_nothing_reaches_the_host_implicitly(self, backend: ComputeBackend) -> None:
         x = backend.factory.ones(2)

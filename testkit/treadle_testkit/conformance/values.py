@@ -37,8 +37,7 @@ def expected_of(record: OpRecord, args: Arguments) -> list[Any]:
 
 def check_results(record: OpRecord, args: Arguments, results: Any, dtype: DataType) -> None:
     for result, expected in zip(as_tuple(results), expected_of(record, args), strict=True):
-        kind = dtype if is_float(expected) or dtype is DataType.BOOL else expected.dtype.name
-        kind = "int64" if record.name in ("sum", "argmax") and not is_float(expected) else kind
+        kind = dtype if is_float(expected) else expected.dtype.name
         assert result.dtype == kind, f"the dtype is {result.dtype}, but {kind} was expected"
         if is_float(expected):
             with np.errstate(over="ignore"):
@@ -79,7 +78,7 @@ class ValueTests(Suite):
         for case in range(3, 8) if mixed else range(self.examples):
             draw = Draw(seed, case, dtype, mixed)
             args = record.sample(draw)
-            tensors = place(backend, args, draw.random if case % 3 else None)
+            tensors = place(backend, args, None if case % 4 == 3 else draw.random)
             try:
                 check_results(record, args, record.run(backend, **tensors), dtype)
             except Exception as error:
@@ -118,7 +117,7 @@ class ValueTests(Suite):
     def test_op_refuses_bad_arguments(self, backend: ComputeBackend, record: OpRecord) -> None:
         needs(backend, ops=[record.name])
         for error, args in record.bad:
-            tensors = place(backend, list(args))
+            tensors = place(backend, args)
             with pytest.raises(error, match=f"^{record.name}: "):
                 record.run(backend, *tensors)
 
