@@ -95,14 +95,15 @@ def no_leaks(backend: ComputeBackend, baseline: int | None = None) -> Iterator[N
     """
     __tracebackhide__ = True
 
-    def held() -> int:
-        gc.collect()
-        weights = sum(aligned(weight.nbytes or 1) for weight in backend.weights.values())
-        return backend.memory.info().used - weights
+    def held_beyond(allowed: int) -> int:
+        allowed += sum(aligned(weight.nbytes or 1) for weight in backend.weights.values())
+        if backend.memory.info().used > allowed:
+            gc.collect()  # Slow in a large process, so only when it could matter.
+        return backend.memory.info().used - allowed
 
-    before = held() if baseline is None else baseline
+    before = held_beyond(0) if baseline is None else baseline
     yield
-    if (leaked := held() - before) > 0:
+    if (leaked := held_beyond(before)) > 0:
         raise AssertionError(
             f"{leaked} bytes leaked on the {backend.name} backend. "
             "Something still refers to a tensor, a cache or an open graph"

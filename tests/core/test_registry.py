@@ -80,21 +80,22 @@ def test_entry_points_cannot_take_a_name_that_is_in_use(install, caplog):
 
 
 @pytest.mark.anyio
-async def test_probe_gives_each_reason_and_outlasts_a_hung_driver():
-    release = threading.Event()
-    registry.register("hung", lambda: release.wait(30))
+async def test_probe_gives_capabilities_or_the_reason():
     registry.register("crashing", lambda: 1 / 0)
-    try:
-        found = await registry.probe(time_limit=1)
-    finally:
-        release.set()
+    found = await registry.probe()
     assert found["cpu"].available
     assert found["cpu"].capabilities.supported_devices == ("cpu",)
-    assert {name: found[name].reason for name in ("cuda", "hung", "crashing")} == {
-        "cuda": "cuda: no driver",
-        "hung": "hung: gave no answer within 1 s",
-        "crashing": "crashing: ZeroDivisionError: division by zero",
-    }
+    assert found["cuda"].reason == "cuda: no driver"
+    assert found["crashing"].reason == "crashing: ZeroDivisionError: division by zero"
+
+
+@pytest.mark.anyio
+async def test_probe_does_not_wait_for_a_hung_driver():
+    release = threading.Event()
+    registry.register("hung", lambda: release.wait(30))
+    found = await registry.probe(time_limit=0.05)
+    release.set()
+    assert found["hung"].reason == "hung: gave no answer within 0.05 s"
 
 
 @pytest.mark.anyio
