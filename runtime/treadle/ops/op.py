@@ -64,7 +64,8 @@ class Op:
         except InvalidArgumentError as error:
             raise type(error)(f"{self.name}: {str(error).removeprefix(': ')}") from None
         call.op = self.name
-        call.args = dict(zip(self.signature.parameters, args, strict=True)) | call.args
+        given = zip(self.signature.parameters, args, strict=True)
+        call.args = {name: call.args.get(name, value) for name, value in given}
         return call
 
     def function(self, apply: Callable[["Op", tuple[Any, ...]], Any]) -> Callable[..., Any]:

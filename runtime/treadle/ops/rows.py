@@ -52,7 +52,7 @@ def reduction(x: Layout, axis: Any, keepdims: Any, dtype: DataType, needs_values
     reduced = [axis in (None, at) for at in range(x.ndim)]
     sizes = zip(x.shape, reduced, strict=True)
     shape = tuple(1 if gone else size for size, gone in sizes if kept or not gone)
-    return gives(dense(shape, dtype), axis=axis)
+    return gives(dense(shape, dtype), axis=axis, keepdims=kept)
 
 
 @Op
