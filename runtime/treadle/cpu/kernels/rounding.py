@@ -71,7 +71,7 @@ def _round(values: Any, peak: float, cells: Pointer) -> Any:
     # The step that fits best by least squares. NaN or inf in the group makes it NaN.
     energy = total(codes * codes)
     pointer_to("float32", cells)[STEP] = (
-        0 if energy == 0 else total(scaled * codes) / (energy * inverse)
+        0 if energy == 0 else total(scaled * codes) / energy / inverse
     )
     whole = bits_as("int32", to("float32", ROUNDER)) - bits_as("int32", shifted)
     cells[FIRST_HALF], cells[SECOND_HALF] = total(halves(whole, 0)), total(halves(whole, 1))

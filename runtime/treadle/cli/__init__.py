@@ -1,0 +1,35 @@
+"""The `treadle` command."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+import anyio
+
+from treadle.backend import version
+from treadle.cli import bench, info, inspection, warm
+from treadle.cli.text import printable
+from treadle_interfaces import TreadleError
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("treadle", description="A tensor runtime for services.")
+    parser.add_argument("--version", action="version", version=version())
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in ("info", info), ("inspect", inspection), ("bench", bench), ("warm", warm):
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = _parser().parse_args(arguments)
+    logging.basicConfig(format="%(message)s")
+    try:
+        anyio.run(options.run, options)
+    except (BrokenPipeError, KeyboardInterrupt):
+        sys.exit(130)
+    except (TreadleError, OSError) as error:
+        sys.exit(f"treadle: {printable(' '.join(str(error).split()))}")

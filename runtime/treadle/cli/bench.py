@@ -1,0 +1,59 @@
+"""Time this machine's quantized products."""
+
+import argparse
+import statistics
+import time
+from functools import partial
+
+import numpy as np
+
+from treadle import registry
+from treadle.cli.text import printable
+from treadle.quant import quantize
+from treadle_interfaces import ComputeBackend, QuantType, TensorLike
+
+_SIZE, _DISTINCT_ROWS, _ROUNDS = 4096, 64, 7
+_BEYOND_CACHE = 300 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", metavar="NAME", help="default: the best available")
+
+
+async def _seconds(backend: ComputeBackend, rows: int, names: list[str]) -> float:
+    """Per product."""
+
+    def products(x: TensorLike) -> None:
+        for at, name in enumerate(names):
+            backend.ops.linear(x[at], backend.weights[name])
+
+    x, times = backend.factory.normal((len(names), rows, _SIZE), seed=0), []
+    graph = await backend.capture(partial(products, x))
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        await backend.run(graph)
+        times.append((time.perf_counter() - start) / len(names))
+    graph.close()
+    return statistics.median(times)
+
+
+async def run(options: argparse.Namespace) -> None:
+    backend = registry.create(options.backend) if options.backend else await registry.select()
+    values = np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, _SIZE), np.float32)
+    async with backend:
+        print(printable(f"{backend.name} on {backend.device_name}, {_SIZE} x {_SIZE} weights"))
+        print(f"{'type':6}{'1 row':>14}{'8 rows':>14}{'512 rows':>14}")
+        for qtype in QuantType.Q8_0, QuantType.Q4_K, QuantType.Q4_0, QuantType.Q1_0:
+            blocks = np.tile(quantize(values, qtype).ravel(), _SIZE // _DISTINCT_ROWS)
+            # Decoding finds its weights in memory, so go through more than any cache holds.
+            room = min(_BEYOND_CACHE, backend.memory.info().free // 2)
+            names = [str(copy) for copy in range(max(1, room // blocks.nbytes))]
+            for name in names:
+                backend.weights.put_quantized(name, blocks, qtype, (_SIZE, _SIZE))
+            line = f"{qtype:6}{blocks.nbytes / await _seconds(backend, 1, names) / 1e9:9.1f} GB/s"
+            for rows, used in (8, names), (512, names[:2]):
+                line += (
+                    f"{2 * rows * _SIZE**2 / await _seconds(backend, rows, used) / 1e9:8.0f} GOP/s"
+                )
+            print(line, flush=True)
+            backend.weights.clear()

@@ -1,0 +1,18 @@
+"""Text for a terminal."""
+
+from collections.abc import Iterable, Sequence
+
+
+def printable(value: object) -> str:
+    """With control characters escaped, since names and metadata come from strangers' files."""
+    return "".join(
+        c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value)
+    )
+
+
+def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    # One very long name must not pad every other row to its length.
+    widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,133 @@
+"""What only the CPU's own arithmetic and tiling could get wrong."""
+
+import math
+from functools import partial
+
+import anyio
+import numpy as np
+import pytest
+
+import treadle
+from treadle import DataType
+from treadle.backend import Backend
+from treadle.cpu.backend import CpuEngine
+from treadle_testkit import assert_close, random_quantized
+
+normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+
+
+@pytest.mark.parametrize("dtype", [DataType.FLOAT16, DataType.BFLOAT16])
+def test_every_half_value_and_midpoint_converts_as_numpy_does(cpu, dtype):
+    halves = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
+    with np.errstate(all="ignore"):
+        wide = halves.astype(np.float32)
+        middles = wide[:-1] / 2 + wide[1:] / 2
+        probes = [wide, middles, np.nextafter(middles, 0), np.nextafter(middles, np.inf)]
+        probes = np.concatenate([*probes, np.float32([65519.99, 65520, 3.4e38])])
+        expected = probes.astype(dtype.numpy).astype(np.float32)
+        narrowed = cpu.factory.from_numpy(probes).to_dtype(dtype).to_numpy().astype(np.float32)
+    np.testing.assert_array_equal(cpu.factory.from_numpy(halves).to_dtype("float32"), wide)
+    np.testing.assert_array_equal(narrowed, expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "exact", "reach", "rtol"),
+    [
+        ("exp", math.exp, 85, 4e-7),
+        ("tanh", math.tanh, 12, 1e-6),
+        ("silu", lambda x: x / (1 + math.exp(-x)), 80, 6e-7),
+        ("gelu", lambda x: x * math.erfc(-x / math.sqrt(2)) / 2, 6, 3e-6),
+    ],
+)
+def test_functions_keep_their_relative_accuracy_over_the_whole_range(cpu, op, exact, reach, rtol):
+    x = np.geomspace(1e-20, reach, 20000, dtype=np.float32)
+    x = np.concatenate([x, -x, np.linspace(-reach, reach, 20000, dtype=np.float32)])
+    result = getattr(cpu.ops, op)(cpu.factory.from_numpy(x))
+    assert_close(result, [exact(value) for value in x.tolist()], rtol=rtol, atol=0)
+
+
+def test_outliers_far_apart_in_size_do_not_erase_their_neighbours(cpu):
+    weight = cpu.weights.put("w", np.float32([[0, 0, 0] + [127] * 29]), quantize="q8_0")
+    x = cpu.factory.from_numpy(np.float32([[1e6, 7.31e5, -2.9e5] + [1] * 29]))
+    assert_close(cpu.ops.linear(x, weight), [[29 * 127]], rtol=0.01)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_quantized_products_hold_at_extreme_magnitudes(cpu, size):
+    data, values = random_quantized("q4_k", (40, 256))
+    x = normal((3, 256))
+    weight = cpu.weights.put_quantized("w", data, "q4_k", (40, 256))
+    result = cpu.ops.linear(cpu.factory.from_numpy(x * size), weight, precise=True).to_numpy()
+    assert_close(result / size, x @ values.T, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_products_that_span_several_cache_blocks_are_right_and_invariant(cpu, dtype):
+    x, w = (cpu.factory.from_numpy(normal(shape), dtype) for shape in ((150, 3077), (131, 3077)))
+    exact = x.to_numpy().astype(np.float64) @ w.to_numpy().astype(np.float64).T
+    whole = cpu.ops.linear(x, w).to_numpy()
+    assert_close(whole, exact, atol=1e-3)
+    assert_close(x @ cpu.factory.from_tensor(cpu.ops.transpose(w)), exact, atol=1e-3)
+    for rows in 1, 3, 8, 13, 17:
+        assert cpu.ops.linear(x[-rows:], w).to_numpy().tobytes() == whole[-rows:].tobytes()
+
+
+@pytest.mark.parametrize("op", ["sum", "max", "argmax"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_reductions_are_right_along_every_axis_of_a_large_tensor(cpu, op, axis):
+    x = normal((35, 7, 601))
+    x[3, 2, 600] = x[9, 2, 600] = np.nan
+    expected = getattr(np, op)(x.astype(np.float64), axis)
+    assert_close(getattr(cpu.ops, op)(cpu.factory.from_numpy(x), axis), expected)
+
+
+def test_transposes_are_right_past_one_block(cpu):
+    a, b = normal((3, 150, 77)), normal((77, 150))
+    x, y = cpu.ops.transpose(cpu.factory.from_numpy(a)), cpu.factory.from_numpy(b)
+    np.testing.assert_array_equal(x + y, a.swapaxes(1, 2) + b)
+    np.testing.assert_array_equal(x.to_dtype("int8"), a.swapaxes(1, 2).astype(np.int8))
+
+
+def test_results_have_the_same_bits_on_any_number_of_threads():
+    x, w, q = normal((70, 512)), normal((300, 512)), normal((2, 4, 300, 32))
+
+    async def results(threads):
+        async with Backend(CpuEngine(threads)) as backend:
+            ops, (tx, tw, tq) = backend.ops, map(backend.factory.from_numpy, (x, w, q))
+            packed = backend.weights.put("w", w, quantize="q4_0")
+            outputs = (
+                ops.linear(tx, tw),
+                ops.linear(tx, packed),
+                ops.attention(tq, tq, tq),
+                ops.sum(tw),
+            )
+            return [output.to_numpy().tobytes() for output in outputs]
+
+    assert anyio.run(results, 1) == anyio.run(results, 2) == anyio.run(results, 7)
+
+
+def test_a_graph_shares_a_rounding_only_while_it_is_valid(cpu):
+    ops = cpu.ops
+    a, b = (cpu.weights.put(name, normal((64, 64)), quantize=name) for name in ("q8_0", "q4_0"))
+
+    def layers(x):
+        results = [ops.linear(x, a), ops.linear(x, b), ops.linear(x, b, precise=True)]
+        for scale in range(2, 8):  # Each input takes the memory of the last.
+            y = x * scale
+            results.append(ops.linear(y, a))
+            results += [ops.exp(cpu.factory.zeros(size)) for size in (64, 128, 256, 336, 640)]
+            results.append(ops.linear(y, b, results[0][0]).to_dtype("float16"))
+            del y
+        return results
+
+    for rows in 1, 9:
+        x = cpu.factory.from_numpy(normal((rows, 64)))
+        graph = anyio.run(cpu.capture, layers, x)
+        for replayed, eager in zip(graph(x), layers(x), strict=True):
+            np.testing.assert_array_equal(replayed, eager)
+
+
+def test_threads_never_pass_the_quota():
+    quota = treadle.registry.create("cpu").status().backend_specific["threads"]
+    crowded = treadle.registry.create("cpu", threads=4 * quota)
+    assert crowded.status().backend_specific["threads"] == quota
