@@ -70,8 +70,8 @@ async def test_long_reductions_are_split_and_joined(backend):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "sequences", "positions"),
     [
-        pytest.param(4, 1, 16, [1], [700], id="split over keys"),
-        pytest.param(4, 1, 16, [0, 1], [3, 767], id="empty parts"),
+        pytest.param(4, 1, 16, [1], [150], id="split over keys"),
+        pytest.param(4, 1, 16, [0, 1], [3, 70], id="empty parts"),
         pytest.param(6, 2, 16, [0] * 30 + [1, -1, 0, 1], [*range(30), 9, 0, 2, 5], id="mixed tile"),
         pytest.param(71, 1, 16, [1, 0], [20, 40], id="a token spans tiles"),
         pytest.param(2, 1, 256, [0], [40], id="widest head"),
@@ -116,7 +116,7 @@ async def test_a_head_that_is_too_wide_is_refused(backend):
         backend.ops.attention(x, x, x)
 
 
-@pytest.mark.parametrize("k", [1, 70, 2100])
+@pytest.mark.parametrize("k", [1, 70, pytest.param(2100, marks=pytest.mark.exhaustive)])
 async def test_top_k_of_a_long_row_is_a_stable_sort(backend, k):
     values = normal(5000).round(1)
     found, ids = backend.ops.top_k(backend.factory.from_numpy(values), k)

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from cuda import stand_in
 from llama import NAMES, Config, Conversation, Llama
 from treadle.cpu import CpuBackend
 from treadle.cuda import CudaBackend
@@ -41,13 +40,6 @@ def logits(backend, quantize):
     return np.concatenate([conversation.logits(ids).to_numpy() for ids in (PROMPT, [5, 6, 7], [8])])
 
 
-@pytest.fixture
-def gpu(request):
-    """These tests really compile each kernel, and check its launches against the result."""
-    if not stand_in.ON_HARDWARE:
-        request.getfixturevalue("install")(assembler=request.getfixturevalue("assembler"))
-
-
 # The CPU rounds activations to int8 against quantized weights, about 0.5% in each product.
 @pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("q4_0", 2e-2)])
 async def test_logits_match_the_cpu(backend, quantize, tolerance):
@@ -67,3 +59,13 @@ async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu):
     expected = await generate(CpuBackend(threads=1))
     assert len(set(expected)) > 3
     assert await generate(CudaBackend()) == expected
+
+
+async def test_a_decoding_step_launches_kernels_as_they_were_compiled(install, assembler):
+    """Here the stand-in takes each parameter list from real PTX."""
+    machine = install(assembler=assembler)
+    async with CudaBackend() as backend:
+        conversation = Conversation(random_llama(backend, "q4_0"), 16, temperature=1.0)
+        await conversation.prepare()
+        assert 0 <= conversation.next_token([1]) < VOCABULARY
+    assert {"packed_gemv", "paged_flash_attention", "draw", "graph"} <= set(machine.launched)

@@ -97,5 +97,5 @@ async def test_bad_launches_are_refused(backend, kernels):
         (DTypeError, CONFIG, x, np.ones(8), 1.0, 8),
         (DTypeError, (1, 1), x, x, 1.0, 8),
     ]:
-        with pytest.raises(error, match="^scale: "):
+        with pytest.raises(error, match=r"^scale: "):
             kernels.run("scale", config, *args)

@@ -120,11 +120,15 @@ class Driver(Resident):
     def after_fork(self) -> None:
         self._lost = "CUDA does not survive fork. Start worker processes with spawn"
 
+    def require_alive(self) -> None:
+        """Call this before taking a lock, which a fork may have left held."""
+        if self._lost is not None:
+            raise DeviceLostError(f"cuda:{self.gpu.ordinal}: {self._lost}")
+
     @contextmanager
     def _current(self) -> Iterator[None]:
         """Make this GPU the thread's current one."""
-        if self._lost is not None:
-            raise DeviceLostError(f"cuda:{self.gpu.ordinal}: {self._lost}")
+        self.require_alive()
         runtime, own = self._cuda.runtime, self.gpu.ordinal
         try:
             # A thread with no context has nothing to go back to, and trying would make one.

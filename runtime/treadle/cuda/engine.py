@@ -117,7 +117,7 @@ class CudaEngine(Engine):
             raise BackendUnavailableError(reason) from error
 
     def close(self) -> None:
-        with suppress(DeviceLostError):
+        with suppress(KernelError):
             self.synchronize()
         self._session = None
 
@@ -136,7 +136,7 @@ class CudaEngine(Engine):
         return self.session.launcher.program(plan_call(call, self.gpu))
 
     def warm(self, layout: AnyLayout) -> None:
-        if len(layout.shape) == 2 and isinstance(layout, QuantLayout):
+        if len(layout.shape) == 2 and (isinstance(layout, QuantLayout) or layout.dtype.is_float):
             for rows in _WARM_ROWS:
                 x = dense((rows, layout.shape[1]), DataType.FLOAT32)
                 self.prepare(products.linear.check(x, layout, None, False))

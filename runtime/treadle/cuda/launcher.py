@@ -72,6 +72,7 @@ class Launcher:
     def submit(self, start: Callable[[], None], checks: Sequence[Check]) -> None:
         """Queue work. Work that checks indices is waited for, so that its own call raises."""
         if checks:
+            self.driver.require_alive()
             with self._checking:
                 start()
                 self.driver.wait()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
@@ -32,11 +33,16 @@ class Transfers:
             [_Stage(driver.allocate_pinned(CHUNK), driver.mark()) for _ in range(_BUFFERS)]
         )
 
+    @contextmanager
+    def _next_stage(self) -> Iterator[_Stage]:
+        self._driver.require_alive()
+        with self._lock:
+            yield next(self._stages)
+
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """Queue a copy of a contiguous array, which the caller may change at once."""
         for offset, chunk in _chunks(array):
-            with self._lock:
-                stage = next(self._stages)
+            with self._next_stage() as stage:
                 self._driver.wait(stage.idle)
                 stage.memory.data[: chunk.size] = chunk
                 self._driver.copy(address + offset, stage.memory.address, chunk.size)
@@ -45,8 +51,7 @@ class Transfers:
     def download(self, array: NDArray[Any], address: int) -> None:
         """Fill a contiguous array, after all the work queued so far."""
         for offset, chunk in _chunks(array):
-            with self._lock:
-                stage = next(self._stages)
+            with self._next_stage() as stage:
                 self._driver.copy(stage.memory.address, address + offset, chunk.size)
                 self._driver.wait()
                 chunk[:] = stage.memory.data[: chunk.size]

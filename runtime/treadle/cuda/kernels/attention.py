@@ -157,7 +157,7 @@ def attention(
     tiles = batch, kv_heads, cdiv(queries * group, tile["ROWS"])
     mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
     if mask is not None and mask.layout.strides[1:3] == (0, 0):
-        mask, key_mask = None, mask.alias(*indexed(mask.layout, np.s_[:, 0, 0]))
+        key_mask, mask = mask.alias(*indexed(mask.layout, np.s_[:, 0, 0])), None
     plan.launch(
         flash_attention,
         (math.prod(tiles),),

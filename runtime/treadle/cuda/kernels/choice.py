@@ -207,7 +207,7 @@ def draw(out, keys, spare, settings, checks, rows, length, ROWS: tl.constexpr, B
     if tl.max(tl.where(p < 1, count, 0)) > 0:
         # Keys that each weigh less than this hold, together, half of what top-p must drop.
         slight = (0.5 * (1 - p) * total / count).to(tl.float32)
-        bound = _key(softmax[0] + temperature * tl.log(slight), 0) & ~_LAST_ID
+        bound = _key(softmax[0] + temperature * tl.log(slight), _LAST_ID)
         count = _keep(keys, row, count, tl.where(p < 1, tl.minimum(bound, best), 0), BLOCK)
         floor = tl.minimum(_cutoff(keys, row, count, p * total, softmax, length, BLOCK), best)
         count = _keep(keys, row, count, tl.where(p < 1, floor, 0), BLOCK)

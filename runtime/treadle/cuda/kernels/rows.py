@@ -178,6 +178,7 @@ def launch_rows(
     given = {name: ref for name, ref in tensors.items() if ref is not None}
     *leading, length = given["x"].shape
     sizes, flat = flatten(list(given.values()), len(leading))
+    arguments.update(tensors, **dict(zip(given, flat, strict=True)))
     across = given["x"].layout.strides[-1] != 1 and prod(leading) >= 32  # Rows are adjacent.
     block = power_of_two(length, 16, 32 if across else 4096)
     rows = max(1, 1024 // block)
@@ -190,7 +191,7 @@ def launch_rows(
         length=length,
         ROWS=rows,
         BLOCK=block,
-        **arguments | tensors | dict(zip(given, flat, strict=True)),
+        **arguments,
     )
 
 
