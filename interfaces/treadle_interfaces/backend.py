@@ -1,6 +1,6 @@
 """A backend and its parts."""
 
-from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from os import PathLike
 from types import TracebackType
 from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, runtime_checkable
@@ -64,11 +64,12 @@ class WeightStore(Protocol):
         quantize: QuantLike | None = None,
         progress: Callable[[LoadProgress], object] | None = None,
         replace: bool = False,
+        only: Iterable[str] | None = None,
     ) -> dict[str, Any]:
         """Load a GGUF file, a safetensors file or a model folder, and return its metadata.
 
         It runs off the loop, and so does `progress`. If it fails or is cancelled, the store is
-        unchanged.
+        unchanged. `only` lists the tensors to load, by their names in the file.
         """
 
     def remove(self, name: str) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple, NoReturn
@@ -11,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.engine import Engine, Program
-from treadle.jobs import current
+from treadle.jobs import Job, current
 from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense, quantized
 from treadle.memory import Buffer, MemoryPool, aligned, size_class
 from treadle.ops import PUBLIC, Call, Op
@@ -106,7 +108,11 @@ class Dispatcher(Owner):
                 buffer = lend(op.name, size, self)
                 operands.append(tensor_type(layout, buffer, buffer.block.address))
             if recorder is None:
-                program.run(operands, job)
+                if job.observer is None:
+                    program.run(operands, job)
+                else:
+                    with self.observed(op.name, job):
+                        program.run(operands, job)
                 self.completed += 1
             else:
                 recorder.record(self, call, program, operands)
@@ -119,6 +125,15 @@ class Dispatcher(Owner):
         if call.returns_tuple:
             return tuple(operands[first : first + len(call.outputs)])
         return operands[first] if call.outputs else None
+
+    @contextmanager
+    def observed(self, name: str, job: Job) -> Iterator[None]:
+        """Tell the job's observer, if it has one, how long the device took over the block."""
+        start = time.perf_counter()
+        yield
+        if job.observer is not None:
+            self.engine.synchronize()
+            job.observer(name, time.perf_counter() - start)
 
     @cached_property
     def _compositions(self) -> Compositions:

@@ -142,7 +142,7 @@ class Graph(Resident, Generic[T]):
         if job.recorder is not None:
             raise GraphError("graph: cannot replay during a capture. Call the function instead")
         _check_arguments(self._tensors("graph", args), recording.inputs)
-        with self._lock, dispatcher.watching():
+        with self._lock, dispatcher.watching(), dispatcher.observed("graph", job):
             for arg, target in zip(args, recording.inputs, strict=True):
                 dispatcher.overwrite(target, internal.copy, arg, arg.dtype)
             recording.replay(job)

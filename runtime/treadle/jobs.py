@@ -31,6 +31,8 @@ class Job:
     def __init__(self) -> None:
         self.cancelled = False
         self.recorder: Recorder | None = None
+        self.observer: Callable[[str, float], None] | None = None
+        """Is told each op's name and seconds, while the job is profiled."""
         self.cells = (ctypes.c_int64 * 4)()
         """For native code: the cancel flag, then room to report a fault."""
         self.address = ctypes.addressof(self.cells)

@@ -131,7 +131,10 @@ class Store(Resident, Mapping[str, Any]):
         quantize: QuantLike | None = None,
         progress: Progress | None = None,
         replace: bool = False,
+        only: Iterable[str] | None = None,
     ) -> dict[str, Any]:
+        if isinstance(only, str):
+            raise DTypeError(f"load: only takes a list of names, got the string {only!r}")
         qtype = None if quantize is None else quant.encodable(quantize)
         if not isinstance(prefix, str):
             raise DTypeError(f"load: the prefix must be a string, got {prefix!r}")
@@ -140,7 +143,7 @@ class Store(Resident, Mapping[str, Any]):
         # The task commits, and not the loader, so that no cancellation can arrive after the commit.
         with self._staging("load", replace) as staged:
             return await self._loader.call(
-                partial(self._read, path, prefix, qtype, progress, replace, staged)
+                partial(self._read, path, prefix, qtype, progress, replace, only, staged)
             )
 
     def _read(
@@ -150,12 +153,18 @@ class Store(Resident, Mapping[str, Any]):
         quantize: QuantType | None,
         progress: Progress | None,
         replace: bool,
+        only: Iterable[str] | None,
         staged: dict[str, Any],
     ) -> dict[str, Any]:
         from treadle.weights.model import read_model
         from treadle.weights.transfer import loaded_layout, transfer
 
         entries, metadata = read_model(path)
+        if only is not None:
+            wanted = set(only)
+            entries = [entry for entry in entries if entry.name in wanted]
+            if missing := wanted - {entry.name for entry in entries}:
+                raise WeightNotFoundError(f"load: {path} has no tensor named {missing.pop()!r}")
         entries = [entry._replace(name=prefix + entry.name) for entry in entries]
         layouts = {entry.name: loaded_layout(entry, quantize) for entry in entries}
         self._reserve("load", layouts, replace, staged)
