@@ -1,0 +1,100 @@
+"""What the scheduler places jobs on: a backend, in this process or in another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
+from typing import Any
+
+from treadle.tensor import Tensor
+from treadle_interfaces import (
+    BackendCapabilities,
+    BackendStatus,
+    ComputeBackend,
+    DeviceLostError,
+    JobCancelledError,
+    NotInitializedError,
+)
+
+
+class NotStartedError(Exception):
+    """The worker turned unready before the job began, so another may take it."""
+
+
+class Worker(ABC):
+    """A backend as the scheduler sees it. Only `execute` ever waits."""
+
+    name: str
+    restarting = False
+    """True while an unready worker is on its way back, so that jobs can wait for it."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[], None]] = []
+        """Called on the event loop when the worker goes or returns of its own accord."""
+
+    @property
+    @abstractmethod
+    def weights(self) -> Container[str]:
+        """The names of the weights that it holds."""
+
+    @abstractmethod
+    def capabilities(self) -> BackendCapabilities: ...
+
+    @abstractmethod
+    def status(self) -> BackendStatus: ...
+
+    @abstractmethod
+    async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Await `fn(backend, *args)`. When cancelled, this returns once the job has stopped."""
+
+
+class LocalWorker(Worker):
+    def __init__(self, backend: ComputeBackend, name: str) -> None:
+        super().__init__()
+        self.backend, self.name = backend, name
+        self._stated: BackendCapabilities | None = None
+
+    @property
+    def weights(self) -> Container[str]:
+        return self.backend.weights
+
+    def capabilities(self) -> BackendCapabilities:
+        """The backend's own, plus pipelining: a worker takes in the tensors that another gave."""
+        if (stated := self.backend.capabilities()) is not self._stated:
+            self._stated = stated
+            self._capabilities = stated.model_copy(update={"supports_pipeline_parallelism": True})
+        return self._capabilities
+
+    def status(self) -> BackendStatus:
+        return self.backend.status()
+
+    async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        backend, started = self.backend, False
+
+        def job() -> Any:
+            nonlocal started
+            started = True
+            return fn(backend, *map_leaves(Tensor, lambda tensor: tensor.to_device(backend), args))
+
+        try:
+            return await backend.run(job)
+        except (DeviceLostError, JobCancelledError, NotInitializedError) as error:
+            if started:
+                raise
+            raise NotStartedError from error
+
+
+def map_leaves(kind: type, fn: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with `fn` applied to each `kind` in it, through tuples, lists and dicts."""
+    if isinstance(value, kind):
+        return fn(value)
+    if type(value) is dict:
+        return {key: map_leaves(kind, fn, item) for key, item in value.items()}
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        make = getattr(value, "_make", type(value))
+        return make(map_leaves(kind, fn, item) for item in value)
+    return value
+
+
+def kept(backend: ComputeBackend) -> dict[str, Any]:
+    """A place beside a backend for what outlasts one job, such as a model, a cache or a graph."""
+    objects: dict[str, Any] = vars(backend).setdefault("_kept", {})
+    return objects
