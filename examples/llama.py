@@ -116,17 +116,20 @@ class Llama:
         quantize: str | None = None,
         progress: Callable[[LoadProgress], object] | None = None,
         prefix: str = "",
+        only: Sequence[str] | None = None,
     ) -> Self:
-        metadata = await backend.weights.load(path, prefix, quantize=quantize, progress=progress)
+        metadata = await backend.weights.load(
+            path, prefix, quantize=quantize, progress=progress, only=only
+        )
 
-        def build() -> Self:
+        def build() -> Any:
             if "general.architecture" in metadata:
                 stretch = backend.weights.get(f"{prefix}rope_freqs.weight")
                 return cls(backend, Config.from_gguf(metadata, stretch), prefix)
             settings = json.loads((path / "config.json").read_bytes())
             return cls(backend, Config.from_hugging_face(settings), prefix)
 
-        model = await backend.run(build)
+        model: Self = await backend.run(build)
         model.metadata = metadata
         return model
 
@@ -140,12 +143,13 @@ class Llama:
         bias = self.backend.weights.get(f"{self._name(name, layer)}.bias")
         return self.backend.ops.linear(x, self.weight(name, layer), bias)
 
-    def new_caches(self, pages: int) -> list[KVCache]:
+    def new_caches(self, pages: int, layers: range | None = None) -> list[KVCache]:
         """One per layer. Beside quantized weights, float16 keys and values lose next to nothing."""
-        config, dtype = self.config, "float16" if hasattr(self.weight("q"), "qtype") else "float32"
+        config, layers = self.config, layers or range(self.config.layers)
+        dtype = "float16" if hasattr(self.weight("q", layers[0]), "qtype") else "float32"
         return [
             self.backend.factory.kv_cache(pages, PAGE_SIZE, config.kv_heads, config.head_dim, dtype)
-            for _ in range(config.layers)
+            for _ in layers
         ]
 
     def attend(self, x: TensorLike, layer: int, cache: KVCache, batch: Batch) -> TensorLike:
@@ -161,17 +165,27 @@ class Llama:
 
     def forward(self, caches: Sequence[KVCache], batch: Batch) -> TensorLike:
         """Add the batch to the caches, and return the logits of the tokens that want them."""
+        return self.run_layers(0, caches, self.embed(batch.ids), batch)
+
+    def embed(self, ids: TensorLike) -> TensorLike:
+        return self.backend.ops.embedding(self.weight("embedding"), ids)
+
+    def run_layers(
+        self, first: int, caches: Sequence[KVCache], stream: TensorLike, batch: Batch
+    ) -> TensorLike:
+        """Run a layer for each cache. The model's last gives logits, and any other its stream."""
         ops, eps = self.backend.ops, self.config.eps
-        stream = ops.embedding(self.weight("embedding"), batch.ids)
-        x = ops.rms_norm(stream, self.weight("attention_norm"), eps)
-        for layer, cache in enumerate(caches):
-            x, last = self.attend(x, layer, cache, batch), layer == len(caches) - 1
+        x = ops.rms_norm(stream, self.weight("attention_norm", first), eps)
+        for layer, cache in enumerate(caches, first):
+            x, last = self.attend(x, layer, cache, batch), layer == self.config.layers - 1
             if last and batch.wanted is not None:
                 x, stream = ops.embedding(x, batch.wanted), ops.embedding(stream, batch.wanted)
             x = self.project(x, "out", layer)
             x, stream = ops.add_rms_norm(x, stream, self.weight("mlp_norm", layer), eps)
             x = ops.silu_mul(self.project(x, "gate", layer), self.project(x, "up", layer))
             x = self.project(x, "down", layer)
+            if cache is caches[-1] and not last:
+                return x + stream
             norm = self.weight("norm") if last else self.weight("attention_norm", layer + 1)
             x, stream = ops.add_rms_norm(x, stream, norm, eps)
         tied = f"{self._name('head')}.weight" not in self.backend.weights

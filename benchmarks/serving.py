@@ -1,0 +1,196 @@
+"""What a service feels: loop lag, cancelling, a job's cost, idling, many streams and embeddings."""
+
+import statistics
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing
+from functools import partial
+from typing import Any
+
+import anyio
+import numpy as np
+import onnxruntime
+from anyio.from_thread import start_blocking_portal
+from huggingface_hub import hf_hub_download
+from numpy.typing import NDArray
+
+from benchmarks.harness import OURS, Row, Setting, check, race
+from benchmarks.llama_peer import LlamaCpp
+from benchmarks.models import model_file
+from benchmarks.peers import cpu_backend
+from bert import DEFAULT_ENCODER, Bert
+from continuous import Generator, Sampling
+from hub import DEFAULT_MODEL, locate
+from llama import Conversation, Llama
+from treadle import ComputeBackend
+from treadle.serving import Scheduler, background
+
+STREAMS, STEPS, TICK = 16, 64, 0.001
+TEXTS, BATCH = 64, 32
+
+
+async def _lag(job: str, work: Callable[[], Awaitable[object]]) -> Row:
+    """How late a 1 ms timer fires during the second run of `work`."""
+    lags = []
+
+    async def tick() -> None:
+        while True:
+            start = time.perf_counter()
+            await anyio.sleep(TICK)
+            lags.append(time.perf_counter() - start - TICK)
+
+    await work()
+    async with background() as tasks:
+        tasks.start_soon(tick)
+        await work()
+    p99 = float(np.percentile(lags, 99)) * 1e3
+    return Row(f"loop lag p99, {job}", figure=p99, unit="ms", target="under 10 ms")
+
+
+async def _job_cost(job: str, run: Callable[[], Awaitable[int]], target: str = "") -> Row:
+    times = []
+    for _ in range(2000):
+        start = time.perf_counter()
+        result = await run()
+        times.append(time.perf_counter() - start)
+    check(job, result, 1, 0)
+    return Row(job, figure=statistics.median(times) * 1e6, unit="us", target=target)
+
+
+async def _cancelling(backend: ComputeBackend, setting: Setting) -> Row:
+    x, times = backend.factory.ones((4096, 4096)), []
+    await backend.run(backend.ops.matmul, x, x)
+    for delay in setting.generator.uniform(0.02, 0.1, 3 * setting.rounds):
+        with anyio.move_on_after(delay) as scope:
+            await backend.run(backend.ops.matmul, x, x)
+        times.append(anyio.current_time() - scope.deadline)
+        check(
+            "cancelled and idle", [scope.cancelled_caught, backend.status().jobs_running], [1, 0], 0
+        )
+    return Row(
+        "cancel to idle, the slowest", figure=max(times) * 1e3, unit="ms", target="under 20 ms"
+    )
+
+
+async def _idling() -> Row:
+    cpu, wall = time.process_time(), time.perf_counter()
+    await anyio.sleep(2)
+    share = (time.process_time() - cpu) / (time.perf_counter() - wall)
+    return Row("idle CPU", figure=100 * share, unit="%", target="under 1%")
+
+
+@asynccontextmanager
+async def _generating(model: Llama) -> AsyncIterator[Generator]:
+    async with (
+        Scheduler([model.backend]) as scheduler,
+        Generator(model, scheduler, STREAMS, pages=256) as generator,
+    ):
+        yield generator
+
+
+async def _streams(
+    generator: Generator, prompts: Sequence[Sequence[int]], steps: int
+) -> list[list[int]]:
+    """A task for each stream, which wakes for each of its tokens."""
+    replies: list[list[int]] = [[] for _ in prompts]
+
+    async def listen(prompt: Sequence[int], reply: list[int]) -> None:
+        with generator.generate(prompt, steps, Sampling()) as generation:
+            reply += [token async for token in generation]
+
+    async with anyio.create_task_group() as tasks:
+        for prompt, reply in zip(prompts, replies, strict=True):
+            tasks.start_soon(listen, prompt, reply)
+    return replies
+
+
+def _batched_decode(peer: LlamaCpp, ids: Sequence[int]) -> None:
+    peer.truncate(0)
+    for position in range(STEPS):
+        ids = peer.logits(ids, [position] * STREAMS, range(STREAMS), STREAMS).argmax(1).tolist()
+
+
+def _chat(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
+    path, ids = (
+        model_file("SmolLM2", "Q4_K_M"),
+        setting.generator.integers(100, 40000, 2000).tolist(),
+    )
+    firsts, model = ids[:STREAMS], anyio.run(Llama.load, backend, path)
+    with ExitStack() as stack:
+        loop = stack.enter_context(start_blocking_portal())
+        generator = stack.enter_context(loop.wrap_async_context_manager(_generating(model)))
+        decode = partial(_streams, generator, [[first] for first in firsts], STEPS)
+        yield loop.call(_lag, f"{STREAMS} streams decoding", decode)
+        yield loop.call(_lag, f"a prompt of {len(ids)}", partial(_streams, generator, [ids], 1))
+        yield loop.call(_idling)
+
+        alone, tokens = Conversation(model, STEPS), firsts[-1:]
+        for _ in range(STEPS):
+            tokens.append(alone.next_token(tokens[-1:]))
+        check("a stream among others", loop.call(decode)[-1], tokens[1:], 0)
+        logits = Conversation(model, STREAMS).logits(firsts).to_numpy()
+        contenders: dict[str, Callable[[], Any]] = {OURS: partial(loop.call, decode)}
+        for flash in True, False:
+            peer = stack.enter_context(
+                closing(LlamaCpp(path, setting.threads, 256, STREAMS, flash))
+            )
+            check("logits", logits, peer.feed(firsts, 0, STREAMS), 0.15)
+            name = "llama.cpp" + " (flash attention)" * flash
+            contenders[name] = partial(_batched_decode, peer, firsts)
+        seconds = race(contenders, setting.rounds)
+    yield Row(f"SmolLM2 Q4_K_M, {STREAMS} streams", seconds, tokens=STREAMS * STEPS, target="2.5x")
+
+
+def _onnx_embed(session: Any, texts: Sequence[Sequence[int]]) -> NDArray[Any]:
+    lengths = np.array([len(text) for text in texts])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(texts)
+    inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": ids * 0}
+    sums = np.einsum("btd,bt->bd", session.run(None, inputs)[0], mask.astype(np.float32))
+    vectors: NDArray[Any] = sums / np.linalg.norm(sums, axis=1, keepdims=True)
+    return vectors
+
+
+def _in_batches(embed: Callable[[Any], Any], texts: Sequence[Sequence[int]]) -> NDArray[Any]:
+    return np.concatenate([embed(texts[at : at + BATCH]) for at in range(0, len(texts), BATCH)])
+
+
+def _embeddings(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
+    model = anyio.run(Bert.load, backend, locate(DEFAULT_ENCODER))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = setting.threads
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    embedders = {OURS: model.embed, "ONNX Runtime": partial(_onnx_embed, session)}
+    # Equal lengths cost the peer no padding, and mixed ones reach it sorted, so as to cost little.
+    for job, lengths in (
+        ("one text of 24 tokens", [24]),
+        (f"{TEXTS} texts of 64 tokens", [64] * TEXTS),
+        (f"{TEXTS} texts of 8 to 128 tokens", sorted(setting.generator.integers(8, 129, TEXTS))),
+    ):
+        texts = [setting.generator.integers(1000, 30000, length).tolist() for length in lengths]
+        contenders = {who: partial(_in_batches, embed, texts) for who, embed in embedders.items()}
+        ours, theirs = (run() for run in contenders.values())
+        check(job, ours, theirs, 1e-4)
+        seconds = race(contenders, setting.rounds)
+        yield Row(f"MiniLM, {job}", seconds, tokens=int(sum(lengths)), target="1x")
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    with cpu_backend(setting.threads) as backend:
+        trivial = partial(backend.run, lambda: 1)
+        yield anyio.run(_job_cost, "backend.run, a trivial job", trivial, "under 150 us")
+        scheduled = partial(Scheduler([backend]).run, lambda _: 1)
+        yield anyio.run(_job_cost, "scheduler.run, a trivial job", scheduled)
+        yield anyio.run(_cancelling, backend, setting)
+        for job, path, quantize in (
+            ("loading a GGUF", model_file("SmolLM2", "Q4_K_M"), None),
+            ("loading and quantizing", locate(DEFAULT_MODEL), "q8_0"),
+        ):
+            load = partial(backend.weights.load, path, quantize=quantize, replace=True)
+            yield anyio.run(_lag, job, load)
+        backend.weights.clear()
+        yield from _chat(backend, setting)
+        yield from _embeddings(backend, setting)
