@@ -1,0 +1,6 @@
+"""Workers on Ray, for the same `Scheduler`. This needs the `ray` extra."""
+
+from treadle.serving.cluster.actor import WorkerSpec
+from treadle.serving.cluster.session import start_workers
+
+__all__ = ["WorkerSpec", "start_workers"]

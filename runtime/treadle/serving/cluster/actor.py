@@ -1,0 +1,106 @@
+"""The far end: a Ray actor that owns one backend."""
+
+import math
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import anyio
+import ray
+
+from treadle import registry
+from treadle.serving.cluster.parcels import pack, unpack
+from treadle.serving.workers import LocalWorker, NotStartedError
+from treadle_interfaces import (
+    BackendCapabilities,
+    BackendStatus,
+    ComputeBackend,
+    InvalidArgumentError,
+)
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    """How to make one worker, at first and after each restart."""
+
+    backend: str = "cpu"
+    cpus: float = 1
+    gpus: float = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """For `registry.create`, such as `memory_limit`."""
+    setup: Callable[[ComputeBackend], Awaitable[object]] | None = None
+    """Loads the weights. The worker takes no job until this has returned."""
+    factory: registry.BackendFactory | None = None
+    """Registered as `backend` in the worker's process, for one that has no entry point."""
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.cpus > 0 and self.gpus >= 0):
+            raise InvalidArgumentError(
+                f"WorkerSpec: cpus must be over 0 and gpus 0 or more, got {self.cpus}, {self.gpus}"
+            )
+
+
+class Report(NamedTuple):
+    """What a job may have changed. It comes with every reply, so placing a job asks nobody."""
+
+    status: BackendStatus
+    weights: frozenset[str]
+
+
+class Actor:
+    """Ray remakes this after a crash, empty. It refuses jobs until it is told to `start`."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._worker: LocalWorker | None = None
+        self._scopes: dict[int, anyio.CancelScope] = {}
+        self._last_cancelled = -1
+
+    async def start(self) -> tuple[BackendCapabilities, Report]:
+        if self._worker is None:
+            spec = self._spec
+            # Ray has already narrowed CUDA_VISIBLE_DEVICES to this actor's share.
+            os.environ["TREADLE_THREADS"] = str(math.ceil(spec.cpus))
+            if spec.factory is not None:
+                registry.register(spec.backend, spec.factory, replace=True)
+            backend = registry.create(spec.backend, **spec.options)
+            await backend.initialize()
+            if spec.setup is not None:
+                await spec.setup(backend)
+            self._worker = LocalWorker(backend, spec.backend)
+        return self._worker.capabilities(), await self.report()
+
+    async def report(self) -> Report:
+        if self._worker is None:
+            raise NotStartedError
+        return Report(self._worker.status(), frozenset(self._worker.backend.weights))
+
+    async def run(self, number: int, fn: Callable[..., Any], args: Any) -> tuple[Any, Report]:
+        if self._worker is None:
+            raise NotStartedError
+        result = None
+        # A job with large arguments can arrive after the call that cancels it.
+        if number > self._last_cancelled:
+            try:
+                with self._scopes.setdefault(number, anyio.CancelScope()):
+                    result = await self._worker.execute(lambda *all: pack(fn(*all)), unpack(args))
+            finally:
+                del self._scopes[number]
+        return result, await self.report()
+
+    async def cancel(self, number: int) -> None:
+        """Unlike `ray.cancel`, this leaves `run` to answer, which it does once the work stops."""
+        self._last_cancelled = max(number, self._last_cancelled)
+        if number in self._scopes:
+            self._scopes[number].cancel()
+
+    async def outlive(self) -> None:
+        """Never returns, so the call fails exactly when this process dies."""
+        await anyio.sleep_forever()
+
+
+def create_actor(spec: WorkerSpec) -> Any:
+    resources = {"num_cpus": spec.cpus, "num_gpus": spec.gpus}
+    return ray.remote(Actor).options(max_restarts=-1, **resources).remote(spec)

@@ -1,0 +1,147 @@
+"""The near end: an actor, as the scheduler sees it."""
+
+import logging
+from collections.abc import Callable, Container
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Any
+
+import anyio
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from treadle import jobs
+from treadle.serving.cluster.actor import Report
+from treadle.serving.cluster.parcels import pack, unpack
+from treadle.serving.errors import WorkerLostError
+from treadle.serving.workers import NotStartedError, Worker
+from treadle_interfaces import BackendCapabilities, BackendStatus
+
+_log = logging.getLogger("treadle.serving")
+
+_JOB_POLL_SECONDS, _WATCH_POLL_SECONDS = 0.005, 0.2
+
+
+class RayWorker(Worker):
+    """Talks to its actor from threads, so that it suits any event loop and never blocks one."""
+
+    _capabilities: BackendCapabilities
+    _report: Report
+
+    def __init__(self, actor: Any, name: str) -> None:
+        super().__init__()
+        self.name, self._actor = name, actor
+        self._courier = jobs.Worker(f"treadle-{name}")
+        self._sentry = jobs.Worker(f"treadle-{name}-sentry")
+        self._numbers = count()
+        self._loss: str | None = None
+        self._watch = anyio.CancelScope()
+        self._starting = actor.start.remote()
+
+    @property
+    def weights(self) -> Container[str]:
+        return self._report.weights
+
+    def capabilities(self) -> BackendCapabilities:
+        return self._capabilities
+
+    def status(self) -> BackendStatus:
+        """As of the last job's end, but for readiness and the job counts, which are live."""
+        live: dict[str, Any] = {
+            "jobs_queued": self._courier.queued,
+            "jobs_running": self._courier.running,
+        }
+        if self._loss is not None:
+            live |= {"is_ready": False, "last_error": self._loss}
+        return self._report.status.model_copy(update=live)
+
+    async def started(self) -> None:
+        """Wait for the first start, which is already under way, and raise what it raised."""
+        self._capabilities, self._report = await self._wait(self._starting)
+        self._courier.linger(True)
+
+    async def supervise(self) -> None:
+        """Each time that Ray restarts the actor, have it load its weights, and put it to work."""
+        while True:
+            with anyio.CancelScope() as self._watch:
+                try:
+                    await self._wait(self._actor.outlive.remote())
+                except WorkerLostError as error:
+                    self._lose(error)
+            try:
+                restarted = self._actor.start.options(max_task_retries=-1).remote()
+                self._capabilities, self._report = await self._wait(restarted)
+            except Exception as error:
+                _log.exception("Worker %r could not restart", self.name)
+                self._announce(f"it could not restart: {error!r}", restarting=False)
+                return
+            _log.info("Worker %r is back", self.name)
+            self._announce(None, restarting=False)
+
+    async def stop(self) -> None:
+        """Nothing calls Ray after this. A call after `ray.shutdown` would start a default Ray."""
+        self._announce("it has been stopped", restarting=False)
+        self._courier.linger(False)
+        ray.kill(self._actor)
+        await self._courier.call(lambda: None, cancellable=False)
+
+    async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        try:
+            return await self._courier.call(partial(self._exchange, fn, args))
+        except (NotStartedError, WorkerLostError) as error:
+            self._lose(error)
+            raise
+
+    def _exchange(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self._loss is not None:
+            raise NotStartedError
+        number = next(self._numbers)
+        reply = self._actor.run.remote(number, fn, pack(args))
+        if not _arrives(reply, _JOB_POLL_SECONDS):
+            self._actor.cancel.remote(number)
+        try:
+            result, self._report = self._get(reply)
+        except WorkerLostError:
+            raise
+        except Exception:
+            with suppress(NotStartedError, WorkerLostError):
+                self._report = self._get(self._actor.report.remote())
+            raise
+        return unpack(result)
+
+    def _get(self, reply: Any) -> Any:
+        """`ray.get`, raising the actor's errors as themselves."""
+        try:
+            return ray.get(reply)
+        except RayTaskError as wrapper:
+            error = wrapper.cause
+            error.add_note(f"Raised on worker {self.name!r} in {wrapper}")
+            raise error from None
+        except (RayActorError, ray.exceptions.OutOfMemoryError) as error:
+            raise WorkerLostError(f"worker {self.name!r} died: {error}") from None
+
+    async def _wait(self, reply: Any) -> Any:
+        return await self._sentry.call(
+            lambda: self._get(reply) if _arrives(reply, _WATCH_POLL_SECONDS) else None
+        )
+
+    def _lose(self, error: Exception) -> None:
+        """A job may hear of the death before the watch does."""
+        if self._loss is None:
+            _log.warning("Worker %r was lost, and is restarting: %r", self.name, error)
+            self._watch.cancel()
+            self._announce("its process died", restarting=True)
+
+    def _announce(self, loss: str | None, restarting: bool) -> None:
+        self._loss, self.restarting = loss, restarting
+        for listener in self.listeners:
+            listener()
+
+
+def _arrives(reply: Any, poll: float) -> bool:
+    """Block until the reply exists, or this thread's job is cancelled, as seen every `poll` s."""
+    while not jobs.current.job.cancelled:
+        if ray.wait([reply], timeout=poll, fetch_local=False)[0]:
+            return True
+    return False

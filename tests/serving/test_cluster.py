@@ -1,0 +1,223 @@
+"""Workers on a real, private Ray."""
+
+import ipaddress
+import os
+import signal
+import sys
+from collections import Counter
+from functools import partial
+
+import anyio
+import numpy as np
+import psutil
+import pytest
+import ray
+
+import treadle
+from llama import Conversation, Llama
+from serving import jobs
+from serving.jobs import Call, collect, where
+from split import divide, pipeline
+from treadle import BackendRequirements as Needs
+from treadle.serving import NothingFitsError, Scheduler, WorkerLostError, background
+from treadle.serving.cluster import WorkerSpec, start_workers
+from treadle_testkit import MockBackend
+
+pytestmark = pytest.mark.anyio
+
+
+def mock_gpu(model, setup=jobs.load_two):
+    options = {"gpu": model, "name": model, "memory_limit": "64MiB"}
+    return WorkerSpec("mock", 0.25, options=options, setup=setup, factory=MockBackend, name=model)
+
+
+@pytest.fixture(scope="module")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+async def workers():
+    """Two mock GPUs, on a Ray with room for the workers that tests add."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 3}')
+        async with start_workers([mock_gpu("t4"), mock_gpu("h100")]) as workers:
+            yield workers
+
+
+@pytest.fixture
+async def scheduler(workers):
+    async with Scheduler(workers) as scheduler:
+        yield scheduler
+
+
+async def test_a_private_ray_uses_only_loopback_and_runs_no_dashboard(workers):
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    hosts = {
+        ipaddress.ip_address(end.ip.removeprefix("::ffff:"))
+        for process in family[1:]
+        for link in process.net_connections()
+        for end in (link.laddr, link.raddr)
+        if end
+    }
+    assert hosts
+    assert all(host.is_loopback for host in hosts)
+    assert ray.util.get_node_ip_address() == "127.0.0.1"
+    assert not [p for p in family if any(word.endswith("dashboard.py") for word in p.cmdline())]
+    (raylet,) = (process for process in family if process.name() == "raylet")
+    assert raylet.environ()["RAY_USAGE_STATS_ENABLED"] == "0"
+
+
+async def test_one_scheduler_places_by_capability_and_weights_near_and_far(workers, gpu):
+    async with Scheduler([gpu("host", device="cpu"), *workers]) as scheduler:
+        run = partial(scheduler.run, where)
+        assert await run(requirements=Needs(accelerated=True, features=["bf16"])) == "h100"
+        assert await run(requirements=Needs(accelerated=False)) == "host"
+        assert await run(weights="t4") == "t4"
+        with pytest.raises(NothingFitsError) as refusal:
+            await run(requirements=Needs(dtypes=["bfloat16"]), weights="t4")
+    lacks = ["lacks weight 't4'"]
+    assert refusal.value.shortfalls == {
+        "host-0": lacks,
+        "h100": lacks,
+        "t4": ["lacks dtype bfloat16"],
+    }
+
+
+async def test_a_worker_reports_what_its_backend_does(workers, scheduler):
+    await scheduler.run(lambda b: b.weights.put("new", np.ones(64, "f4")).shape, weights="h100")
+    assert await scheduler.run(where, weights="new") == "h100"
+    status, capabilities = workers[1].status(), dict(workers[1].capabilities())
+    assert (status.is_ready, status.memory_usage) == (True, {treadle.Device("cuda:0"): 128 + 256})
+    own = dict(MockBackend(gpu="h100", memory_limit="64MiB").capabilities())
+    assert capabilities == own | {"supports_pipeline_parallelism": True}
+    assert not capabilities["supports_tensor_parallelism"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int64"])
+async def test_tensors_cross_both_ways(scheduler, mock_backend, dtype):
+    values = np.arange(1 << 19).reshape(-1, 64) % 100
+    x = mock_backend.factory.from_numpy(values, dtype)[:, ::2]
+    answer = await scheduler.run(lambda _, x: {"sum": [x + x], "one": x[1, 1]}, x, weights="h100")
+    assert (answer["sum"][0].dtype, answer["one"].tolist()) == (dtype, 66)
+    assert answer["sum"][0].tolist() == (2 * values[:, ::2]).tolist()
+
+
+async def test_errors_keep_their_types_and_fields(scheduler):
+    with pytest.raises(treadle.OutOfMemoryError) as refusal:
+        await scheduler.run(lambda backend: backend.factory.zeros(1 << 30))
+    assert type(refusal.value) is treadle.OutOfMemoryError
+    assert (refusal.value.requested, refusal.value.limit) == (4 << 30, 64 << 20)
+    assert "backend.factory.zeros" in refusal.value.__notes__[0]
+    with pytest.raises(KeyError, match="absent"):
+        await scheduler.run(lambda _: {}["absent"])
+
+
+async def test_cancelling_stops_the_remote_compute(workers, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    async with start_workers([WorkerSpec()]) as (cpu,), Scheduler([cpu]) as scheduler:
+        assert cpu.status().backend_specific["threads"] == 1
+        async with background() as tasks:
+            Call(tasks, scheduler.run, jobs.multiply_for_ever, pipe)
+            assert await anyio.Path(pipe).read_text() == "started"
+        assert sum(cpu.status().memory_usage.values()) == 0
+        assert await scheduler.run(where) == "cpu"
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+async def test_a_worker_killed_under_load_settles_every_request_once(scheduler, tmp_path, retries):
+    (log := tmp_path / "log").touch()
+    fatal, outcomes = 11, []
+    run = partial(scheduler.run, jobs.doubled, weights="two", retries=retries)
+    async with background() as tasks:
+        for call in [Call(tasks, run, number, log, number == fatal) for number in range(60)]:
+            try:
+                outcomes.append(await call.outcome())
+            except WorkerLostError:
+                outcomes.append("lost")
+    assert outcomes == ["lost" if n == fatal and not retries else 2 * n for n in range(60)]
+    assert Counter(map(int, log.read_text().split())) == Counter([*range(60), *[fatal] * retries])
+    for name in "t4", "h100":
+        assert await scheduler.run(jobs.doubled, 4, log, weights=name) == 8
+
+
+async def test_an_idle_worker_that_dies_comes_back_with_its_weights(workers, scheduler):
+    old, lost = await scheduler.run(jobs.pid, weights="t4"), anyio.Event()
+    workers[0].listeners.append(lost.set)
+    os.kill(old, signal.SIGKILL)
+    await lost.wait()
+    assert not workers[0].status().is_ready
+    assert await scheduler.run(where) == "h100"
+    assert await scheduler.run(lambda b: b.weights["two"].tolist(), weights="t4") == [2]
+    assert await scheduler.run(jobs.pid, weights="t4") != old
+
+
+async def test_a_worker_that_cannot_reload_says_why(workers, tmp_path):
+    async def load_once(backend):
+        (tmp_path / "loaded").touch(exist_ok=False)
+
+    async with start_workers([mock_gpu("l4", load_once)]) as own, Scheduler(own) as scheduler:
+        with pytest.raises(NothingFitsError, match="could not restart: FileExistsError"):
+            await scheduler.run(jobs.die, retries=1)
+    with pytest.raises(FileExistsError):
+        async with start_workers([mock_gpu("l4", load_once)]):
+            pass
+
+
+async def test_leaving_the_block_fails_the_running_job_and_refuses_later_ones(workers, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    async with background() as tasks:
+        async with start_workers([mock_gpu("l4")]) as own:
+            call = Call(tasks, (scheduler := Scheduler(own)).run, jobs.multiply_for_ever, pipe)
+            await anyio.Path(pipe).read_text()
+        with pytest.raises(WorkerLostError):
+            await call.outcome()
+    with pytest.raises(NothingFitsError, match="stopped"):
+        await scheduler.run(where)
+
+
+async def test_another_process_joins_by_address_and_leaves_the_cluster_up(scheduler):
+    code = """
+import sys, anyio, ray
+from treadle.serving import Scheduler
+from treadle.serving.cluster import WorkerSpec, start_workers
+from treadle_testkit import MockBackend
+async def main():
+    async with start_workers([WorkerSpec("mock", factory=MockBackend)], sys.argv[1]) as workers:
+        print(await Scheduler(workers).run(lambda _: ray.get_runtime_context().get_node_id()))
+anyio.run(main)
+"""
+    here, loopback = ray.get_runtime_context(), {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    command = [sys.executable, "-c", code, here.gcs_address]
+    done = await anyio.run_process(command, env=os.environ | loopback)
+    assert here.get_node_id() in done.stdout.decode()
+    assert await scheduler.run(where) == "t4"
+
+
+async def test_workers_serve_trio_too(workers):
+    async def main():
+        async with start_workers([mock_gpu("l4")]) as own, Scheduler(own) as scheduler:
+            return await scheduler.run(where)
+
+    assert await anyio.to_thread.run_sync(partial(anyio.run, main, backend="trio")) == "l4"
+
+
+async def test_a_model_too_large_for_one_worker_gives_the_same_tokens_split(workers, llama_folder):
+    limit, prompts = 560_000, ([5, 6, 7], [8] * 9)
+    async with treadle.registry.create("cpu", memory_limit=limit) as backend:
+        with pytest.raises(treadle.OutOfMemoryError):
+            await Llama.load(backend, llama_folder)
+    async with treadle.registry.create("cpu") as backend:
+        whole = await Llama.load(backend, llama_folder)
+        expected = [await collect(Conversation(whole, 32).stream(prompt)) for prompt in prompts]
+    parts = divide(llama_folder, None, count=2, slots=2, capacity=32)
+    async with pipeline(parts, limit) as model, background() as tasks:
+        calls = [Call(tasks, collect, model.stream(p, slot)) for slot, p in enumerate(prompts)]
+        assert [await call.outcome() for call in calls] == expected
+
+        await anext(tokens := model.stream(prompts[0]))
+        with pytest.raises(WorkerLostError):
+            await model.scheduler.run(jobs.die, weights=parts[1].weights)
+        with pytest.raises(RuntimeError, match="lost its cache"):
+            await anext(tokens)
+        assert await collect(model.stream(prompts[0])) == expected[0]
