@@ -163,7 +163,7 @@ def _embeddings(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    embedders = {OURS: model.embed, "ONNX Runtime": partial(_onnx_embed, session)}
+    embedders: dict[str, Any] = {OURS: model.embed, "ONNX Runtime": partial(_onnx_embed, session)}
     # Equal lengths cost the peer no padding, and mixed ones reach it sorted, so as to cost little.
     for job, lengths in (
         ("one text of 24 tokens", [24]),

@@ -26,7 +26,7 @@ class LongProduct:
     def __init__(self, backend):
         self.backend, self.x = backend, backend.factory.ones((2800, 2800))
         self.finished, self._started = False, threading.Event()
-        backend.ops.matmul(self.x, self.x)
+        backend.ops.matmul(self.x, self.x)  # So that no compiling comes before the kernel.
 
     def __call__(self):
         self._started.set()
@@ -47,7 +47,7 @@ class LongProduct:
 
 @pytest.fixture
 async def product():
-    async with treadle.registry.create("cpu") as backend:
+    async with treadle.registry.create("cpu", threads=2) as backend:
         yield await backend.run(LongProduct, backend)
 
 
