@@ -24,8 +24,10 @@ from treadle.cuda import CudaBackend
 from treadle.process import cpu_quota
 
 ROOT = Path(__file__).parent.parent
+WORKERS = 12
+"""The full suite compiles some 3,000 kernels. With fewer cores than this, a lighter one runs."""
 TESTS = [
-    "tests/cuda/test_conformance.py::TestCudaInFull",
+    f"tests/cuda/test_conformance.py::TestCuda{'InFull' if cpu_quota() >= WORKERS else ''}",
     *(f"tests/cuda/test_{name}.py" for name in ("kernels", "llama", "dlpack", "user_kernels")),
 ]
 PEER = "pytorch"
@@ -70,7 +72,7 @@ def run_tests(tests: Sequence[str]) -> Line:
     start, runs = time.perf_counter(), [pytest("--collect-only", *tests)]
     found = [line for line in runs[0].stdout.splitlines() if "::" in line]
     if not runs[0].returncode:
-        count = min(12, cpu_quota(), len(found))
+        count = min(WORKERS, cpu_quota(), len(found))
         with ThreadPoolExecutor(count) as pool:
             runs = list(pool.map(lambda shard: pytest(*found[shard::count]), range(count)))
     failed = [run for run in runs if run.returncode]

@@ -4,6 +4,7 @@ from cuda import stand_in
 from treadle.cuda import CudaBackend
 from treadle_interfaces import QuantType
 from treadle_testkit.conformance import BackendConformance
+from treadle_testkit.conformance.values import ValueTests
 
 
 class TestCuda(BackendConformance):
@@ -26,3 +27,15 @@ class TestCudaInFull(BackendConformance):
             return CudaBackend
         request.getfixturevalue("install")(capabilities=(90, 80))
         return lambda **options: CudaBackend(**{"device": "cuda:1"} | options)
+
+
+@pytest.mark.exhaustive
+class TestCudaCompiled(ValueTests):
+    """The interpreter accepts code that the compiler refuses, so each dtype meets the compiler."""
+
+    examples = 1
+
+    @pytest.fixture
+    def backend_factory(self, install, assembler):
+        install(assembler=assembler)
+        return CudaBackend

@@ -155,6 +155,8 @@ def attention(
     group = heads // kv_heads
     tile = tiling(plan, queries * group, q, k, v)
     tiles = batch, kv_heads, cdiv(queries * group, tile["ROWS"])
+    if mask is not None and tile["DIM"] > 64:  # The mask's tile needs registers too.
+        tile["KEYS"] = min(32, tile["KEYS"])
     mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
     if mask is not None and mask.layout.strides[1:3] == (0, 0):
         key_mask, mask = mask.alias(*indexed(mask.layout, np.s_[:, 0, 0])), None

@@ -114,11 +114,11 @@ def operand_type(*refs: Ref) -> Any:
     return getattr(tl, dtypes.pop() if len(dtypes) == 1 else "float32")
 
 
-def _tile(count: int, wide: bool, packed: bool) -> dict[str, int]:
-    """The tile for `count` rows of x. `wide` operands take twice the registers, or more."""
+def _tile(count: int, wide: bool, threefold: bool) -> dict[str, int]:
+    """The tile for `count` rows of x. float32 is `wide`, and wider again in `threefold` TF32."""
     if count <= 16:
-        return {"M": 16, "N": 64, "K": 64 if wide and not packed else 128, "warps": 4}
-    if count <= 64 or (wide and not packed):
+        return {"M": 16, "N": 64, "K": 64 if threefold else 128, "warps": 4}
+    if count <= 64 or threefold:
         return {"M": 64, "N": 128, "K": 32 if wide else 64, "warps": 8}
     return {"M": 128, "N": 128, "K": 32 if wide else 64, "warps": 8}
 
@@ -132,7 +132,7 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
     else:
         operand, precision = (tl.float32, "tf32x3") if precise else (operand_type(x), "tf32")
     wide = operand == tl.float32
-    tile, inputs = _tile(count, wide, precision == "tf32"), x.shape[-1]
+    tile, inputs = _tile(count, wide, wide and precision == "tf32x3"), x.shape[-1]
 
     row_tiles = cdiv(count, tile["M"])
     bands = cdiv(row_tiles, _BAND)
