@@ -171,7 +171,9 @@ async def decode(backend: CudaBackend, sizes: Sizes, peer: Any) -> list[Line]:
 def find_peer() -> Any:
     if importlib.util.find_spec("torch") is None:
         return None
-    from benchmarks.gpu_peer import Peer, torch
+    import torch
+
+    from benchmarks.gpu_peer import Peer
 
     return Peer("cuda") if torch.cuda.is_available() else None
 
