@@ -34,18 +34,23 @@ def random_llama(backend, quantize):
     return Llama(backend, CONFIG)
 
 
-def logits(backend, quantize):
+def logits(model):
     """A prompt that crosses a page, then a step of three tokens and a step of one."""
-    conversation = Conversation(random_llama(backend, quantize), 32)
+    conversation = Conversation(model, 32)
     return np.concatenate([conversation.logits(ids).to_numpy() for ids in (PROMPT, [5, 6, 7], [8])])
 
 
-# The CPU rounds activations to int8 against quantized weights, about 0.5% in each product.
-@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("q4_0", 2e-2)])
+# Against quantized weights each product of the prompt is in TF32, which keeps 11 bits.
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("q4_0", 5e-3)])
 async def test_logits_match_the_cpu(backend, quantize, tolerance):
     async with CpuBackend(threads=1) as cpu:
-        expected = await cpu.run(logits, cpu, quantize)
-    got = await backend.run(logits, backend, quantize)
+        reference = random_llama(cpu, quantize)
+        # The same weights as floats, so that the CPU's own int8 rounding hides nothing.
+        for name, weight in list(cpu.weights.items()):
+            if hasattr(weight, "qtype"):
+                cpu.weights.put(name, weight.dequantize().to_numpy(), replace=True)
+        expected = await cpu.run(logits, reference)
+    got = await backend.run(logits, random_llama(backend, quantize))
     assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected)
 
 
