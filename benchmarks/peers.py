@@ -58,8 +58,6 @@ def onnx_node(
     options.intra_op_num_threads = threads
     # Its threads spin while it runs, as by default, but not on into the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Equal weights must stay separate copies, or they would fit in the cache.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     return lambda: session.run(None, dict(x))[-1]
 

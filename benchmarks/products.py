@@ -14,13 +14,18 @@ from treadle import ComputeBackend, DataType, QuantType
 from treadle.quant import dequantize
 
 FORMATS = "Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 NVFP4 Q3_K Q2_K TQ2_0 TQ1_0 Q2_0 Q1_0"
-_BEYOND_CACHE = 300 << 20
+_BEYOND_CACHE = 500 << 20
 _DISTINCT_ROWS = 64
 
 
 def _copies(rows: int, nbytes: int) -> int:
     """Decoding finds its weights in memory, not in the cache."""
     return -(-_BEYOND_CACHE // nbytes) if rows <= 16 else 1
+
+
+def _distinct(weight: Any, copies: int) -> list[Any]:
+    """ONNX Runtime keeps one copy of equal weights, which would stay in the cache."""
+    return [np.concatenate([weight[at:], weight[:at][::-1]]) for at in reversed(range(copies))]
 
 
 def _ours(backend: ComputeBackend, x: Any, store: Callable[[str], Any], copies: int) -> Any:
@@ -41,7 +46,7 @@ def _onnx_q4_0(blocks: Any, x: Any, copies: int, threads: int) -> Callable[[], A
     blocks = blocks.reshape(len(blocks), -1, 18)
     codes = np.concatenate([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], axis=-1)
     scales = blocks[..., :2].copy().view(np.float16).astype(np.float32).reshape(-1)
-    weights = [[codes[..., ::2] | codes[..., 1::2] << 4, scales]] * copies
+    weights = [[each, scales] for each in _distinct(codes[..., ::2] | codes[..., 1::2] << 4, copies)]
     sizes = {"K": x.shape[1], "N": len(blocks), "bits": 4, "block_size": 32, "accuracy_level": 4}
     return onnx_node("MatMulNBits", {"x": x}, weights, threads, domain="com.microsoft", **sizes)
 
@@ -121,7 +126,7 @@ def floats(setting: Setting) -> Iterator[Row]:
                         x.__matmul__, [weight.copy().T for _ in range(copies)]
                     )
                     contenders["onnxruntime"] = onnx_node(
-                        "MatMul", {"x": x}, [[weight.T]] * copies, setting.threads
+                        "MatMul", {"x": x}, [[each.T] for each in _distinct(weight, copies)], setting.threads
                     )
                 job = f"{dtype} linear {rows} x {inputs} x {outputs}"
                 expected = wide[:8].astype(np.float64) @ weight[:64].astype(np.float64).T

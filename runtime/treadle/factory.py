@@ -154,7 +154,9 @@ class Factory:
             raise InvalidArgumentError(f"uniform: no {layout.dtype} lies in [{low}, {high})")
 
         def draw(generator: np.random.Generator, count: int) -> NDArray[Any]:
-            return generator.uniform(low, high, count).clip(float(least), float(most))
+            # In halves, since the interval's length may not fit a float32.
+            values = generator.random(count, np.float32) * (high / 2 - low / 2) + low / 2
+            return (values * 2).clip(float(least), float(most))
 
         return self._random("uniform", layout, seed, device, draw)
 

@@ -36,7 +36,8 @@ def call_products(backend: ComputeBackend, dtype: DataType, qtypes: Iterable[Qua
     for weight in weights:
         ops.embedding(weight, make.zeros(1, "int64"), dtype)
         for tokens in _TOKEN_COUNTS:
-            ops.linear(make.zeros((tokens, 256), dtype), weight, make.zeros(_SIZE, dtype))
+            for bias in None, make.zeros(_SIZE, dtype):
+                ops.linear(make.zeros((tokens, 256), dtype), weight, bias)
 
 
 def call_attention(backend: ComputeBackend, dtype: DataType) -> None:

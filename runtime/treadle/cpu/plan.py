@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from treadle.cpu.library import address_of
 from treadle.cpu.team import FAULT, FAULT_STEP, STEP_HEADER, Team, native, run_plan
 from treadle.cpu.vector import maximum, minimum, routine
-from treadle.cpu.vector.compiler import encode
+from treadle.cpu.vector.compiler import MEMBER, encode
 from treadle.engine import Launch, Operands
 from treadle.jobs import Job
 from treadle.layout import Layout, Shape, dense
@@ -23,7 +23,7 @@ from treadle_interfaces import DataType
 Explain: TypeAlias = Callable[[int], Exception]
 
 # All in nanoseconds of one thread's work.
-_LEAST_CHUNK, _MOST_CHUNK = 1_500, 500_000
+_LEAST_CHUNK, _MOST_CHUNK = 1_500, 20_000
 _WORTH_THE_GIL = 50_000
 """Letting go of the GIL for less than this risks waiting milliseconds to get it back."""
 _CHUNKS_PER_THREAD = 8
@@ -61,6 +61,18 @@ class Ref:
         return self.viewed(dense(shape, self.dtype))
 
 
+class Own(NamedTuple):
+    data: Any
+    stride: int
+    member: Any
+
+
+@routine
+def mine(scratch: Own) -> Any:
+    """The running thread's part."""
+    return scratch.data + scratch.member * scratch.stride
+
+
 class Step(NamedTuple):
     cells: list[int]
     pointers: list[int]
@@ -84,6 +96,11 @@ class Plan:
         layout, offset = dense(shape, dtype), self.scratch_nbytes
         self.scratch_nbytes += aligned(layout.nbytes or 1)
         return Ref(self.scratch_slot, offset, layout, dtype)
+
+    def own_scratch(self, size: int, dtype: DataType = DataType.FLOAT32) -> Own:
+        """`size` elements for each thread."""
+        stride = aligned(size * dtype.itemsize, 128) // dtype.itemsize
+        return Own(self.scratch((self.threads, stride), dtype), stride, MEMBER)
 
     def constant(self, values: Any, dtype: str) -> Ref:
         array = np.asarray(values, dtype, order="C")

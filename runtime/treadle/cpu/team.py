@@ -39,9 +39,9 @@ PATIENT_SPINS = 1600
 
 
 @routine
-def _run_chunk(step: Pointer, operands: Pointer, job: Pointer, chunk: int) -> None:
+def _run_chunk(step: Pointer, operands: Pointer, job: Pointer, chunk: int, member: int) -> None:
     if peek(job + CANCELLED) | peek(job + FAULT) == 0:
-        fault = call(step[STEP_KERNEL], step + STEP_HEADER, operands, chunk)
+        fault = call(step[STEP_KERNEL], step + STEP_HEADER, operands, chunk, member)
         if fault != 0:
             publish(job + FAULT, fault)
 
@@ -56,7 +56,7 @@ def _work(team: Pointer, member: int) -> int:
             left = fetch_add(seat + LEFT, -1)
             if left > 0:  # The step cannot end until this is reported, so the seat holds still.
                 step, job = pointer_to("int64", seat[STEP]), pointer_to("int64", seat[JOB])
-                _run_chunk(step, pointer_to("int64", seat[OPERANDS]), job, seat[END] - left)
+                _run_chunk(step, pointer_to("int64", seat[OPERANDS]), job, seat[END] - left, member)
                 finished += 1
     return finished
 
@@ -107,7 +107,7 @@ def run_plan(job_address: int, plan: Pointer, operands: Pointer) -> int:
             _share(team, step, operands, job)
         else:
             for chunk in range(step[STEP_CHUNKS]):
-                _run_chunk(step, operands, job, chunk)
+                _run_chunk(step, operands, job, chunk, 0)
         if peek(job + CANCELLED) | peek(job + FAULT) != 0:
             job[FAULT_STEP], stopped = index, 1
             break

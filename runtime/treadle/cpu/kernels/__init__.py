@@ -62,6 +62,6 @@ def _warm_products(kind: QuantType | DataType) -> None:
         weight = quantized((1, FORMATS[kind].form.block), kind)
     else:
         weight = dense((1, 1), kind)
-    for tokens in 1, 4, 512:
+    for tokens in 1, 4, 8, 12, 510:
         x = dense((tokens, weight.shape[1]), DataType.FLOAT32)
         lower(PUBLIC["linear"].check(x, weight, None, False), 1)

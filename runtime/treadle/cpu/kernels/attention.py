@@ -13,7 +13,7 @@ from treadle.cpu.kernels.cache import BAD_PAGE, Heads, Pages, Paging, head_of
 from treadle.cpu.kernels.rows import LOWEST
 from treadle.cpu.kernels.strided import Rows, row_of, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref, Split, fault, part
+from treadle.cpu.plan import Own, Plan, Ref, Split, fault, mine, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     LANES,
@@ -66,8 +66,8 @@ class Queries(NamedTuple):
     rows: int
     group: int
     scale: float
-    work: Any
-    """For each row of each chunk's tile: the scaled query, then the weighted values so far."""
+    work: Own
+    """For each row of a tile: the scaled query, then the weighted values so far."""
     padded_dim: int
 
 
@@ -149,7 +149,7 @@ def attend(
     mask: Any,
     source: Any,
 ) -> int:
-    """With a `source` of keys and values, each chunk stages one segment at a time in `cache`."""
+    """With a `source` of keys and values, each thread stages one segment at a time in `cache`."""
     scores, offsets = stack("float32", SCORES), stack("int64", SEGMENT_RUNS)
     ends, peaks, masses = (
         stack("int64", MOST_ROWS),
@@ -158,7 +158,7 @@ def attend(
     )
     old_shares, new_shares = stack("float32", MOST_ROWS), stack("float32", MOST_ROWS)
     dim, group, stride = cache.dim, queries.group, 2 * queries.padded_dim
-    scaled = queries.work + chunk * tile.rows * stride
+    scaled = mine(queries.work)
     results = scaled + queries.padded_dim
 
     item, stop = chunk * split.each, minimum((chunk + 1) * split.each, split.items)
@@ -197,7 +197,7 @@ def attend(
                         (entry + 1, 0) if within + 1 == cache.runs else (entry, within + 1)
                     )
                 else:
-                    offsets[run] = (chunk * SEGMENT_RUNS + run) * 2 * dim * LANES
+                    offsets[run] = (queries.work.member * SEGMENT_RUNS + run) * 2 * dim * LANES
                     start = base + run * LANES
                     paged.fill_run(
                         cache.data + offsets[run],
@@ -266,11 +266,13 @@ def _plan_attention(
     items, unit = cache.heads * rows, group if decoding else height
     each = unit * plan.share(-(-items // unit), unit * (100 + 0.02 * cache.dim * paging.capacity))
     if source is not None:
-        each = aligned(max(each, items // (4 * plan.threads)), rows)
+        each = aligned(each, rows)
     chunks = -(-items // each)
     if source is not None:
-        cache = cache._replace(data=_runs(plan, chunks * SEGMENT_RUNS, cache.dim, source[0].data))
-    work = plan.scratch((chunks, height, 2, padded_dim))
+        cache = cache._replace(
+            data=_runs(plan, plan.threads * SEGMENT_RUNS, cache.dim, source[0].data)
+        )
+    work = plan.own_scratch(height * 2 * padded_dim)
     queries = Queries(*sides, rows, group, scale, work, padded_dim)
     args = Split(items, each), Height(height), queries, cache, paging, mask, source
     plan.step(attend, chunks, *args, faults=paged.paging_faults("paged_attention", cache, paging))

@@ -9,10 +9,15 @@ import numpy as np
 from treadle.cpu.kernels.reductions import position_of_largest
 from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref, Split, fault, part
+from treadle.cpu.plan import Own, Plan, Ref, Split, fault, mine, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
+    first_lanes,
+    load_row,
+    lowest_bit,
+    maximum,
+    true_lanes,
     Tile,
     bits_as,
     exp,
@@ -32,6 +37,9 @@ from treadle.ops.choice import GOLDEN, MIX_ROUNDS, SETTINGS, bad_setting
 from treadle_interfaces import DataType
 
 _LAST_INDEX = 2**32 - 1
+_LEAST_RANK = -(2**31)
+_GROUP_REGISTERS = 8
+_GROUPS = _GROUP_REGISTERS * LANES
 _BAD_HISTORY = len(SETTINGS)
 
 
@@ -53,8 +61,7 @@ def _replace_least(heap: Pointer, size: int, key: int) -> None:
     at = 0
     while 2 * at + 1 < size:
         child = 2 * at + 1
-        if child + 1 < size and heap[child + 1] < heap[child]:
-            child += 1
+        child += heap[minimum(child + 1, size - 1)] < heap[child]
         if heap[child] >= key:
             break
         heap[at], at = heap[child], child
@@ -62,16 +69,30 @@ def _replace_least(heap: Pointer, size: int, key: int) -> None:
 
 
 @routine
+def _floor_of_best(x: Pointer, n: int, k: int) -> Any:
+    """A rank that at least `k` values reach, and few more: the k-th of some groups' maxima."""
+    peaks, floor = zeros("int32", 1, _GROUP_REGISTERS) + _LEAST_RANK, _LEAST_RANK
+    if k <= _GROUPS <= n:
+        for i in range(0, n - n % _GROUPS, _GROUPS):
+            peaks = maximum(peaks, _rank(load_row(x + i, _GROUP_REGISTERS)))
+        for bit in range(31, 11, -1):
+            floor += (how_many(peaks >= floor + (1 << bit)) >= k) << bit
+    return floor
+
+
+@routine
 def _keep_best(x: Pointer, n: int, heap: Pointer, k: int) -> None:
     """Fill a heap with the keys of the best `k` values, the least of them first."""
+    floor = _floor_of_best(x, n, k)
     for at in range(k):
-        heap[at] = -(2**63 - 1)
+        heap[at] = floor << 32  # Below every key of that rank.
     for i in range(0, n, LANES):
-        if how_many(_rank(load(x + i, n - i)) > heap[0] >> 32) > 0:
-            for index in range(i, minimum(i + LANES, n)):
-                key = _key(x, index)
-                if key > heap[0]:
-                    _replace_least(heap, k, key)
+        lanes = true_lanes((_rank(load(x + i, n - i)) >= heap[0] >> 32) & first_lanes(n - i))
+        while lanes:
+            key = _key(x, i + lowest_bit(lanes))
+            if key > heap[0]:
+                _replace_least(heap, k, key)
+            lanes &= lanes - 1
 
 
 def top_k_rows(
@@ -124,24 +145,30 @@ def _mass_above(weights: Pointer, n: int, level: float) -> Any:
 
 
 @routine
-def _drop(x: Pointer, n: int, level: float, ties: int, dropped: float) -> None:
-    """Keep the values above `level`, and the first `ties` that equal it."""
+def _drop(weights: Pointer, n: int, level: float, ties: int) -> None:
+    """Keep the weights above `level`, and the first `ties` that equal it."""
     for i in range(0, n, LANES):
-        value = load(x + i, n - i)
-        store(x + i, where(value < level, dropped, value), n - i)
+        value = load(weights + i, n - i)
+        store(weights + i, where(value < level, 0, value), n - i)
         if how_many(value == level) > 0:
             for index in range(i, minimum(i + LANES, n)):
-                if x[index] == level:
-                    x[index], ties = level if ties > 0 else dropped, ties - 1
+                if weights[index] == level:
+                    weights[index], ties = level if ties > 0 else 0, ties - 1
 
 
 @routine
-def _keep_top_k(logits: Pointer, n: int, heap: Pointer, k: int) -> None:
-    _keep_best(logits, n, heap, k)
-    ties = 0
-    for at in range(k):
-        ties += heap[at] >> 32 == heap[0] >> 32
-    _drop(logits, n, logits[_LAST_INDEX - (heap[0] & _LAST_INDEX)], ties, -inf)
+def _keep_top_k(logits: Pointer, n: int, ids: Pointer, k: int) -> None:
+    """Move the best `k` to the front, still in order, and list their ids."""
+    _keep_best(logits, n, ids, k)
+    least, kept = ids[0], 0
+    level = logits[_LAST_INDEX - (least & _LAST_INDEX)]
+    for i in range(0, n, LANES):
+        lanes = true_lanes((load(logits + i, n - i) >= level) & first_lanes(n - i))
+        while lanes:
+            index = i + lowest_bit(lanes)
+            if _key(logits, index) >= least:
+                logits[kept], ids[kept], kept = logits[index], index, kept + 1
+            lanes &= lanes - 1
 
 
 @routine
@@ -158,11 +185,11 @@ def _keep_top_p(weights: Pointer, n: int, share: float) -> None:
     level = bits_as("float32", to("int32", high))
     copies = minimum((needed - _mass_above(weights, n, level)) / level, n)
     whole = to("int64", copies)
-    _drop(weights, n, level, whole + (whole < copies or whole == 0), 0.0)
+    _drop(weights, n, level, whole + (whole < copies or whole == 0))
 
 
 @routine
-def _draw(weights: Pointer, n: int, uniform: float, fallback: int) -> int:
+def _draw(weights: Pointer, n: int, uniform: float) -> Any:
     left = uniform * _mass_above(weights, n, 0.0)
     for i in range(0, n, LANES):
         mass = total(to("float64", load(weights + i, n - i)))
@@ -173,7 +200,7 @@ def _draw(weights: Pointer, n: int, uniform: float, fallback: int) -> int:
                     return index
         else:
             left -= mass
-    return fallback  # Rounding left a sliver past the last token.
+    return position_of_largest(weights, n)  # Rounding left a sliver past the last token.
 
 
 def sample_rows(
@@ -184,8 +211,8 @@ def sample_rows(
     settings: Settings,
     history: Rows,
     history_length: int,
-    scratch: Pointer,
-    heaps: Rows,
+    scratch: Own,
+    heaps: Own,
     out: Pointer,
 ) -> int:
     for row in part(split, chunk):
@@ -196,7 +223,7 @@ def sample_rows(
             if not valid[setting]:
                 return fault(setting, row)
 
-        source, work = row_of(logits, row), scratch + chunk * n
+        source, work = row_of(logits, row), mine(scratch)
         for i in range(0, n, LANES):
             store(work + i, load(source + i, n - i), n - i)
         for at in range(history_length):
@@ -209,14 +236,16 @@ def sample_rows(
         out[row] = best = position_of_largest(work, n)
         peak = work[best]
         if temperature > 0 and -inf < peak < inf:
-            if 0 < k < n:
-                _keep_top_k(work, n, row_of(heaps, chunk), minimum(k, heaps.stride))
-            for i in range(0, n, LANES):
-                store(work + i, exp((load(work + i, n - i) - peak) / temperature), n - i)
+            count = minimum(k, heaps.stride) if 0 < k < n else n
+            if count < n:
+                _keep_top_k(work, n, mine(heaps), count)
+            for i in range(0, count, LANES):
+                store(work + i, exp((load(work + i, count - i) - peak) / temperature), count - i)
             if share < 1:
-                _keep_top_p(work, n, share)
+                _keep_top_p(work, count, share)
             uniform = _uniform(row_of(settings.seeds, row)[0], row_of(settings.positions, row)[0])
-            out[row] = _draw(work, n, uniform, best)
+            drawn = _draw(work, count, uniform)
+            out[row] = mine(heaps)[drawn] if count < n else drawn
     return 0
 
 
@@ -235,20 +264,18 @@ def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any)
     rows, n = logits.shape
     settings = Settings(**{name: _per_row(plan, name, value) for name, value in given.items()})
     history = history or plan.scratch((rows, 0), DataType.INT64)
-    each = plan.share(rows, 1.5 * n)
-    chunks = -(-rows // each)
     heap_size = n if isinstance(given["top_k"], Ref) else min(n, given["top_k"])
-    plan.step(
+    plan.over(
         sample_rows,
-        chunks,
-        Split(rows, each),
+        rows,
+        0.5 * n,
         n,
         as_rows(plan, logits),
         settings,
         as_rows(plan, history, DataType.INT64),
         history.shape[1],
-        plan.scratch((chunks, n)),
-        Rows(plan.scratch((chunks, heap_size), DataType.INT64), heap_size),
+        plan.own_scratch(n),
+        plan.own_scratch(heap_size, DataType.INT64),
         out,
         faults=[
             *(partial(bad_setting, name) for name in SETTINGS),

@@ -86,11 +86,6 @@ class Packing(Static):
         return self.words_at + self.groups * 4 * self.form.bits
 
     @cached_property
-    def group_lines(self) -> int:
-        """The cache lines that a group takes in a panel, rounded up."""
-        return -(-self.nbytes * PANEL_ROWS // self.groups // 64)
-
-    @cached_property
     def zero(self) -> int:
         """An unpacked byte is a weight's level plus this."""
         return -min(self.form.levels)
@@ -188,9 +183,3 @@ def minimums(packing: Packing, panel: Pointer, group: int, span: int) -> Tile:
     if packing.form.factor is None:
         return minimum
     return minimum * _factor(packing, panel, group, span, True)
-
-
-@primitive
-def group_start(packing: Packing, panel: Pointer, group: int) -> Pointer:
-    """Near enough to where a group's bytes are, for prefetching."""
-    return panel + Tile.of(group) * (packing.nbytes * PANEL_ROWS // packing.groups)

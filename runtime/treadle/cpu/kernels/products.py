@@ -4,8 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
-from treadle.cpu.kernels import quantized
-from treadle.cpu.kernels.elementwise import add
+from treadle.cpu.kernels import panel_products
 from treadle.cpu.kernels.strided import (
     Plane,
     contiguous,
@@ -14,6 +13,7 @@ from treadle.cpu.kernels.strided import (
     plane,
     same,
     with_adjacent_rows,
+    writing,
 )
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Ref, Split, part
@@ -32,7 +32,9 @@ from treadle.cpu.vector import (
     load_tile,
     maximum,
     minimum,
+    prefetch,
     prefetch_rows,
+    load,
     primitive,
     spread,
     stack,
@@ -53,9 +55,9 @@ FEW_ROWS = 16
 MOST_STRIPS = 16
 PARKED = MOST_STRIPS * 24 * LANES
 _EIGHTS = 7, 8, 13, 14, 15, 16
-_STRETCH_BYTES, _BLOCK_BYTES = 20 << 10, 448 << 10
+_STRETCH_BYTES, _BLOCK_BYTES = 24 << 10, 448 << 10
 """What should stay in the first and second levels of cache."""
-_MOST_WORK = 1 << 26
+_MOST_WORK = 1 << 28
 """Multiplications in one item, so that a cancel is soon seen."""
 
 
@@ -82,6 +84,8 @@ class Sizes(NamedTuple):
     width: int
     strips: int
     stretch: int
+    pace: int
+    """Elements of the next block of `b` to prefetch at each step."""
 
 
 @primitive
@@ -95,7 +99,7 @@ def _add_products(tile: Shape, sums: Tile, *operands: Any) -> Tile:
 
 
 def dot_products(
-    chunk: int, split: Split, tile: Shape, sizes: Sizes, a: Plane, b: Plane, out: Pointer
+    chunk: int, split: Split, tile: Shape, sizes: Sizes, a: Plane, b: Plane, out: Pointer, bias: Any
 ) -> None:
     """`a @ b.T`. Each output is summed lane by lane, and then across lanes, in any tile.
 
@@ -108,6 +112,7 @@ def dot_products(
         matrix, first = block // sizes.blocks, block % sizes.blocks * sizes.rows_at_once
         start, end = strip * sizes.width, minimum((strip + 1) * sizes.width, sizes.columns)
         a_corner, b_corner = corner(a, matrix, 0, 0), corner(b, matrix, 0, 0)
+        ahead = b_corner + end * b.row
         for top in range(first, minimum(first + sizes.rows_at_once, sizes.rows), tile.rows):
             x, rows = a_corner + top * a.row, sizes.rows - top
             for near in range(0, maximum(whole, 1), sizes.stretch):
@@ -121,6 +126,9 @@ def dot_products(
                     for i in range(near, far, tile.stride):
                         if tile.streams:
                             prefetch_rows(w + (tile.columns * b.row + i), tile.columns, b.row)
+                        else:
+                            prefetch(ahead)
+                            ahead += sizes.pace
                         sums = _add_products(
                             tile, sums, x + i, a.row, rows, w + i, b.row, columns, None
                         )
@@ -132,13 +140,16 @@ def dot_products(
                             tile, sums, x + i, a.row, rows, w + i, b.row, columns, sizes.depth - i
                         )
                     target = out + ((matrix * sizes.rows + top) * sizes.columns + left)
-                    store_tile(target, lane_sums(sums), sizes.columns, rows, columns)
+                    results = lane_sums(sums)
+                    if bias is not None:
+                        results += load(bias + left, columns)
+                    store_tile(target, results, sizes.columns, rows, columns)
 
 
 def outer_products(
     chunk: int, split: Split, tile: Shape, sizes: Sizes, a: Plane, b: Plane, out: Pointer
 ) -> None:
-    """`a @ b`, through a slab of `b` that fits the first-level cache."""
+    """`a @ b`. Many rows go through a slab of `b` that fits the first-level cache."""
     slab = stack("float32", PACKED)
     for item in part(split, chunk):
         block, strip = divmod(item, sizes.strips)
@@ -146,7 +157,7 @@ def outer_products(
         left, columns = strip * WIDTH, sizes.columns - strip * WIDTH
         for start in range(0, sizes.depth, DEPTH):
             depth, source = minimum(DEPTH, sizes.depth - start), corner(b, matrix, start, left)
-            for i in range(depth):
+            for i in range(0 if tile.streams else depth):
                 store_tile(
                     slab + i * WIDTH, load_tile(source + i * b.row, 1, COLUMNS, 0, None, columns), 0
                 )
@@ -158,11 +169,11 @@ def outer_products(
                 if start > 0:
                     sums = load_tile(target, tile.rows, COLUMNS, sizes.columns, rows, columns)
                 for i in range(depth):
-                    sums = fma(
-                        spread(x + i, tile.rows, a.row, rows),
-                        load_row(slab + i * WIDTH, COLUMNS),
-                        sums,
-                    )
+                    if tile.streams:
+                        values = load_tile(source + i * b.row, 1, COLUMNS, 0, None, columns)
+                    else:
+                        values = load_row(slab + i * WIDTH, COLUMNS)
+                    sums = fma(spread(x + i, tile.rows, a.row, rows), values, sums)
                 store_tile(target, sums, sizes.columns, rows, columns)
 
 
@@ -171,12 +182,12 @@ def _matrices(plan: Plan, x: Ref, batch: tuple[int, ...]) -> Plane:
     return plane(plan, x, list(zip(batch, outer, strict=True)), row, 1)
 
 
-def _multiply(plan: Plan, out: Ref, a: Ref, b: Ref, by_rows: bool) -> None:
-    """Float32 `out = a @ b.T` if `by_rows`, and otherwise `a @ b`. All have two axes or more."""
+def _multiply(plan: Plan, out: Ref, a: Ref, b: Ref, by_rows: bool, bias: Ref | None = None) -> None:
+    """Float32 `out = a @ b.T + bias` if `by_rows`, and otherwise `a @ b`. All have two axes or more."""
     *batch, rows, columns = out.shape
     depth = a.shape[-1]
     if not depth:
-        elementwise(plan, same, out, 0.0)
+        elementwise(plan, same, out, bias or 0.0)
         return
     few, wide = rows <= FEW_ROWS, TARGET.registers == 32
     height = (
@@ -197,14 +208,23 @@ def _multiply(plan: Plan, out: Ref, a: Ref, b: Ref, by_rows: bool) -> None:
         stretch = depth if rows == 1 else _STRETCH_BYTES // (height * a.dtype.itemsize)
         fitting = max(height, _MOST_WORK // (depth * width))
     else:
-        tile, width, stretch = Shape(height, COLUMNS), WIDTH, DEPTH
+        tile, width, stretch = Shape(height, COLUMNS, streams=rows <= height), WIDTH, DEPTH
         fitting = max(
             height, min(_BLOCK_BYTES // (4 * (DEPTH + WIDTH)), _MOST_WORK // (depth * width))
         )
     at_once = -(-rows // (-(-rows // fitting) * height)) * height
     stretch = aligned(-(-depth // -(-depth // stretch)), tile.stride)
+    pace = min(-(-tile.columns * tile.stride * height // at_once), 64 // b.dtype.itemsize)
     sizes = Sizes(
-        rows, columns, depth, at_once, -(-rows // at_once), width, -(-columns // width), stretch
+        rows,
+        columns,
+        depth,
+        at_once,
+        -(-rows // at_once),
+        width,
+        -(-columns // width),
+        stretch,
+        pace,
     )
     plan.over(
         dot_products if by_rows else outer_products,
@@ -215,6 +235,7 @@ def _multiply(plan: Plan, out: Ref, a: Ref, b: Ref, by_rows: bool) -> None:
         _matrices(plan, a, tuple(batch)),
         _matrices(plan, with_adjacent_rows(plan, b), tuple(batch)),
         out,
+        *[bias] * by_rows,
     )
 
 
@@ -222,7 +243,7 @@ def _aligned_rows(plan: Plan, x: Ref, dtype: DataType, reused: bool) -> Ref:
     """If `reused`, its rows start on cache lines and do not compete for the same sets."""
     *outer, length = x.shape
     pitch = x.strides[-2] * dtype.itemsize
-    awkward = reused and outer[-1] > 1 and (pitch % 64 or pitch % 2048 == 0)
+    awkward = reused and outer[-1] > 1 and (pitch % 64 or pitch % 4096 == 0)
     if x.dtype == dtype and not awkward:
         return with_adjacent_rows(plan, x)
     padded = (aligned(length * dtype.itemsize) | 64) // dtype.itemsize if reused else length
@@ -238,28 +259,16 @@ def _flattened(plan: Plan, x: Ref) -> Ref:
     return x.viewed(layout) if shared else contiguous(plan, x).reshaped(*shape)
 
 
-def _wide(plan: Plan, out: Ref) -> Ref:
-    return out if out.dtype == "float32" else plan.scratch(out.shape)
-
-
-def _finish(plan: Plan, out: Ref, sums: Ref, bias: Ref | None = None) -> None:
-    if bias is not None:
-        elementwise(plan, add, out, sums, bias)
-    elif sums is not out:
-        elementwise(plan, same, out, sums)
-
-
 @lowers("linear")
 def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> None:
-    tokens = prod(x.shape[:-1])
-    if isinstance(weight.layout, QuantLayout):
-        streams = quantized.prepare(plan, x, tokens, precise)
-        sums = _wide(plan, out)
-        quantized.product(plan, sums, streams, tokens, weight)
-    else:
-        sums = _wide(plan, out)
-        _multiply(plan, sums.reshaped(tokens, out.shape[-1]), _flattened(plan, x), weight, True)
-    _finish(plan, out, sums, bias)
+    tokens, is_quantized = prod(x.shape[:-1]), isinstance(weight.layout, QuantLayout)
+    streams = panel_products.prepare(plan, x, tokens, precise) if is_quantized else None
+    bias = bias and contiguous(plan, bias)
+    with writing(plan, out.reshaped(tokens, out.shape[-1]), DataType.FLOAT32) as sums:
+        if streams is None:
+            _multiply(plan, sums, _flattened(plan, x), weight, True, bias)
+        else:
+            panel_products.product(plan, sums, streams, weight, bias)
 
 
 def _index(x: Ref, *index: Any) -> Ref:
@@ -281,6 +290,5 @@ def matmul(plan: Plan, out: Ref, a: Ref, b: Ref, transpose_b: bool) -> None:
     rows, (depth, columns) = a.shape[-2], b.shape[-2:]
     # Dot products need no copy of a transposed `b`, but pay for a sum across lanes per output.
     by_rows = columns < LANES // 2 or (b.strides[-2] == 1 and (rows < 32 or depth >= 512))
-    sums = _wide(plan, out)
-    _multiply(plan, sums.reshaped(*batch, rows, columns), a, _swapped(b) if by_rows else b, by_rows)
-    _finish(plan, out, sums)
+    with writing(plan, out.reshaped(*batch, rows, columns), DataType.FLOAT32) as sums:
+        _multiply(plan, sums, a, _swapped(b) if by_rows else b, by_rows)

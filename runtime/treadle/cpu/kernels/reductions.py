@@ -23,7 +23,8 @@ from treadle.cpu.vector import (
     Static,
     Tile,
     first_lanes,
-    first_true,
+    true_lanes,
+    lowest_bit,
     gather,
     how_many,
     largest,
@@ -88,9 +89,9 @@ def position_of_largest(x: Pointer, n: int) -> Any:
     peak, has_nan = row_peak(x, n)
     for i in range(0, n, LANES):
         value = load(x + i, n - i)
-        lane = first_true(((value != value) if has_nan else (value == peak)) & first_lanes(n - i))
-        if lane < LANES:
-            return i + lane
+        lanes = true_lanes(((value != value) if has_nan else (value == peak)) & first_lanes(n - i))
+        if lanes:
+            return i + lowest_bit(lanes)
     return 0  # Only if another thread is writing the row.
 
 

@@ -10,6 +10,8 @@ from treadle.cpu.plan import Plan, Ref, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
+    prefetch,
+    prefetch_rows,
     exp,
     first_lanes,
     fma,
@@ -31,11 +33,12 @@ LOWEST = -3.4028234663852886e38
 
 
 @routine
-def _inverse_deviation(x: Pointer, n: int, centre: float, eps: float) -> Any:
-    """`1 / sqrt(mean((x - centre) ** 2) + eps)`."""
+def _inverse_deviation(x: Pointer, n: int, centre: float, eps: float, soon: Pointer) -> Any:
+    """`1 / sqrt(mean((x - centre) ** 2) + eps)`. Meanwhile the row at `soon` is fetched."""
     whole = n - n % STRETCH
     squares, rest = zeros("float64", 1, UNROLL), zeros("float64")
     for i in range(0, whole, STRETCH):
+        prefetch_rows(soon + i, UNROLL, LANES)
         values = widest(load_row(x + i, UNROLL)) - centre
         squares = fma(values, values, squares)
     for i in range(whole, n, LANES):
@@ -62,8 +65,9 @@ def rms_norm_rows(
                 value = load(source + i, n - i) + load(row_of(residual, row) + i, n - i)
                 store(sums + (row * n + i), value, n - i)
             source = sums + row * n
-        scale = _inverse_deviation(source, n, 0.0, eps)
+        scale = _inverse_deviation(source, n, 0.0, eps, out + row * n)
         for i in range(0, n, LANES):
+            prefetch(row_of(x, row + 1) + i)
             value = load(source + i, n - i) * scale * load(weight + i, n - i)
             store(out + (row * n + i), value, n - i)
 
@@ -74,10 +78,11 @@ def layer_norm_rows(
     for row in part(split, chunk):
         source = row_of(x, row)
         mean = row_sum(source, n) / n
-        scale = _inverse_deviation(source, n, mean, eps)
+        scale = _inverse_deviation(source, n, mean, eps, out + row * n)
         # The mean in two parts, since its rounding error may be large beside the deviation.
         high = to("float32", mean)
         for i in range(0, n, LANES):
+            prefetch(source + (x.stride + i))
             value = (load(source + i, n - i) - high - (mean - high)) * scale
             value *= load(weight + i, n - i)
             if bias is not None:
@@ -91,6 +96,7 @@ def softmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> Non
         peak = maximum(row_peak(source, n)[0], LOWEST)
         sums = zeros("float64")
         for i in range(0, n, LANES):
+            prefetch(source + (x.stride + i))
             value = exp(where(first_lanes(n - i), load(source + i, n - i), -inf) - peak)
             store(target + i, value, n - i)
             sums += widest(value)

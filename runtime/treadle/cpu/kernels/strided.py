@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -196,8 +196,18 @@ def elementwise(
     flippable = min(rows, columns) >= LANES and column_strides[0] == 1
     transposed = [at for at in crossing if flippable and row_strides[at] == 1]
     if transposed and formula is not same:  # Turning it first is quicker than gathering it.
-        whole = refs[transposed[0]]
-        refs[transposed[0]] = copied(plan, whole.viewed(whole.layout.broadcast(out.shape)))
+        first = refs[transposed[0]].layout.broadcast(out.shape)
+        if len(transposed) > 1 and len({ref.strides for ref in refs[1:]}) == 1:
+            # Every input lies the other way, so compute that way and turn only the result.
+            order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]) or -inf)
+            result = plan.scratch(first.permuted(order).shape, out.dtype)
+            turned = (
+                ref.viewed(ref.layout.broadcast(out.shape).permuted(order)) for ref in refs[1:]
+            )
+            elementwise(plan, formula, result, *turned, cost=cost)
+            back = result.layout.permuted(map(order.index, range(first.ndim)))
+            return elementwise(plan, same, out, result.viewed(back))
+        refs[transposed[0]] = copied(plan, refs[transposed[0]].viewed(first))
         return elementwise(plan, formula, *refs, cost=cost)
     width = min(columns, 64 if crossing and rows > 1 else 4096)
     height = min(rows, 4096 // width)

@@ -20,6 +20,10 @@ Kinds: TypeAlias = tuple[Any, ...] | None
 """What `encode` gave for each argument, or None for a function that takes the raw tables."""
 
 
+MEMBER = "member"
+"""As an argument: which of the team's threads is running the chunk, counted from 0."""
+
+
 def encode(arg: Any, cells: list[int], pointers: list[int]) -> Any:
     """Append an argument's cells, note where its pointers are, and return its specialization."""
     if isinstance(arg, int):
@@ -34,11 +38,13 @@ def encode(arg: Any, cells: list[int], pointers: list[int]) -> Any:
         return f"{arg.dtype}*"
     if isinstance(arg, tuple):
         return type(arg), *(encode(item, cells, pointers) for item in arg)
-    return arg  # None, a Static or a primitive.
+    return arg  # None, MEMBER, a Static or a primitive.
 
 
 def _decode(kind: Any, cells: Iterator[Tile], operands: Pointer) -> tuple[Any, ir.Value]:
     """The inverse of `encode`, as native code: an argument's Numba type and value."""
+    if kind == MEMBER:
+        return types.int64, emit().function.args[3]
     if kind in ("int64", "float64"):
         return getattr(types, kind), next(cells).bits_as(kind).value
     if isinstance(kind, str):
@@ -54,10 +60,10 @@ def _decode(kind: Any, cells: Iterator[Tile], operands: Pointer) -> tuple[Any, i
 
 
 def _entry_point(fn: Callable[..., Any], kinds: Kinds, symbol: str) -> list[str]:
-    """Modules that define `int64 symbol(int64 *cells, int64 *operands, int64 chunk)`."""
+    """Modules that define `int64 symbol(int64 *cells, int64 *operands, int64 chunk, int64 member)`."""
     cpu_target.typing_context.refresh()
     module = ir.Module()
-    entry = ir.Function(module, ir.FunctionType(I64, [ADDRESS, ADDRESS, I64]), symbol)
+    entry = ir.Function(module, ir.FunctionType(I64, [ADDRESS, ADDRESS, I64, I64]), symbol)
     entry.attributes.add("nounwind")
     builder = ir.IRBuilder(entry.append_basic_block())
     with emitting(builder):

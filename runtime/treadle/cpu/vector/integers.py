@@ -60,9 +60,11 @@ def dot_bytes(total: Tile, terms: Iterable[tuple[Tile, Tile]], largest: int) -> 
     bias = code_bias(largest)
     terms = ((codes ^ 0x80808080 if bias else codes, values) for codes, values in terms)
     if TARGET.isa not in ("avx2", "avx512"):
+        # A small tile alone would wait on the instruction's latency, so it takes turns with others.
+        chains = [total, *[total & 0] * (total.rows == 1)]
         for codes, values in terms:
-            total = combine("int32", _dot4, total, codes, values)
-        return total
+            chains.append(combine("int32", _dot4, chains.pop(0), codes, values))
+        return reduce(Tile.__add__, chains)
 
     def widened(pairs: ir.Value) -> ir.Value:
         return _x86("pmaddw.d" if LANES == 16 else "pmadd.wd", _WORDS, pairs, constant(_HALVES, 1))

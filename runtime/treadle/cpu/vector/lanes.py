@@ -161,10 +161,14 @@ def how_many(mask: Tile) -> Any:
 
 
 @primitive
-def first_true(mask: Tile) -> Any:
-    """The first true lane of one register, or 32 if there is none."""
-    found = intrinsic("cttz", I32, _lane_bits(mask.value), ir.IntType(1)(0), of=[I32])
-    return Tile("int32", [[found]]).to("int64")
+def true_lanes(mask: Tile) -> Any:
+    """One bit for each lane of one register."""
+    return Tile("int32", [[_lane_bits(mask.value)]]).to("int64")
+
+
+@primitive
+def lowest_bit(bits: Any) -> Any:
+    return bits.each("int64", lambda v: intrinsic("cttz", v.type, v, ir.IntType(1)(0), of=[v.type]))
 
 
 @primitive

@@ -4,6 +4,7 @@ Integer sums are exact, and each output adds its groups in column order, so a ro
 the same in any tile.
 """
 
+from math import ceil
 from typing import Any, NamedTuple
 
 from treadle.cpu.kernels import panels
@@ -26,6 +27,7 @@ from treadle.cpu.vector import (
     Pointer,
     Tile,
     fma,
+    load_tile,
     minimum,
     pointer_to,
     prefetch,
@@ -36,9 +38,9 @@ from treadle.cpu.vector import (
 )
 from treadle.cpu.vector.integers import code_bias, dot_bytes
 
-PREFETCH_DISTANCE = 4096
-_TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
-_STREAM_BYTES = 256 << 10
+_PREFETCH_DISTANCE = 4096
+_TILE_HEIGHTS = {"avx512-vnni": (4, 6, 8), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
+_STREAM_BYTES = 512 << 10
 """How much of the activations should stay in the second-level cache while panels go by."""
 
 
@@ -48,6 +50,11 @@ class Sizes(NamedTuple):
     panels: int
     tiles: int
     tiles_at_once: int
+    lead: int
+    """Where prefetching starts, from the panel's start."""
+    lines: int
+    pace: int
+    """Each entry prefetches `lines` addresses, `pace` bytes apart."""
 
 
 @primitive
@@ -87,42 +94,51 @@ def quantized_product(
     sizes: Sizes,
     weights: Rows,
     streams: Rows,
+    bias: Any,
     out: Pointer,
 ) -> None:
     for item in part(split, chunk):
         batch, index = (0, item) if item < sizes.panels else divmod(item, sizes.panels)
         panel, first = row_of(weights, index), batch * sizes.tiles_at_once
+        ahead = panel + sizes.lead
         for stream in range(first, minimum(first + sizes.tiles_at_once, sizes.tiles)):
             x: Any = row_of(streams, stream) + STREAM_HEADER
             sums = zeros("float32", tile.count, COLUMNS)
             for _ in range(row_of(streams, stream)[0]):
                 group = x[tile.group_at]
-                if stream == first:
-                    ahead = panels.group_start(packing, panel, group) + PREFETCH_DISTANCE
-                    prefetch(ahead, packing.group_lines)
+                for _ in range(sizes.lines):
+                    prefetch(ahead)
+                    ahead += sizes.pace
                 steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
                 sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
                 x += tile.entry_cells
             top, left = stream * tile.count, index * PANEL_ROWS
+            if bias is not None:
+                sums += load_tile(bias + left, 1, COLUMNS, 0, None, sizes.outputs - left)
             target = out + (top * sizes.outputs + left)
             store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
 
 
 def _tile(tokens: int) -> Tokens:
-    """The height that wastes least. Unpacking the weights costs about as much as one token."""
+    """The height that wastes least. Each pass over the weights costs about half a token."""
     heights = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
-    return Tokens(min(heights, key=lambda height: -(-tokens // height) * (height + 1.5)))
+    return Tokens(min(heights, key=lambda height: -(-tokens // height) * (height + 0.5)))
 
 
-def product(plan: Plan, out: Ref, streams: Rows, tokens: int, weight: Ref) -> None:
+def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) -> None:
+    tokens = out.shape[0]
     (outputs, inputs), tile = weight.shape, _tile(tokens)
     tiles, count = -(-tokens // tile.count), -(-outputs // PANEL_ROWS)
     fitting = max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
     batches = -(-tiles // fitting)
-    sizes = Sizes(tokens, outputs, count, tiles, -(-tiles // batches))
-    weights = Rows(weight, panel_nbytes(weight.layout))
+    at_once, weights = -(-tiles // batches), Rows(weight, panel_nbytes(weight.layout))
+    # While several tiles pass over one panel, fetch the next at an even pace.
+    lead = _PREFETCH_DISTANCE if at_once == 1 else weights.stride
+    each = weights.stride / max(1, at_once * inputs // GROUP)
+    lines = max(1, ceil(each / 64))
+    sizes = Sizes(tokens, outputs, count, tiles, at_once, lead, lines, ceil(each / lines))
     cost = weights.stride / 25 + sizes.tiles_at_once * tile.count * inputs * PANEL_ROWS / 250
-    args = packing_of(weight.layout.qtype), tile, sizes, weights, streams, out
+    args = packing_of(weight.layout.qtype), tile, sizes, weights, streams, bias, out
     plan.over(quantized_product, batches * count, 10 + cost, *args)
 
 
