@@ -12,10 +12,12 @@ SUITES = {
     "generation": "generation:small_model",
     "generation-1b": "generation:large_model",
     "quantized": "products:quantized",
+    "avx2": "products:forced_to_avx2",
     "floats": "products:floats",
     "large": "ops:large",
     "small": "ops:small",
     "layouts": "ops:layouts",
+    "growth": "ops:growth",
     "accuracy": "accuracy:run",
     "startup": "startup:run",
     "serving": "serving:run",
@@ -49,7 +51,7 @@ def main() -> None:
     threads = options.threads or cpu_quota()
     threadpool_limits(threads, "blas")
     peaks, rows = limits.measure(threads), {}
-    for suite in options.suites or SUITES:
+    for suite in options.suites or [suite for suite in SUITES if suite != "avx2"]:
         setting = Setting(threads, np.random.default_rng(options.seed), options.rounds)
         rows[suite] = []
         for row in pkgutil.resolve_name(f"benchmarks.{SUITES[suite]}")(setting):

@@ -30,6 +30,8 @@ def start() -> None:
     api.llama_log_set(_quiet, None)
     api.llama_backend_init()
     features = api.llama_print_system_info().decode()
+    if TARGET.isa == "avx2" and "VNNI = 1" in features:
+        raise RuntimeError("Treadle is held to AVX2, but llama.cpp is not")
     for needed in _NEEDED.get(TARGET.isa, "REPACK"), "REPACK":
         if f" {needed} = 1" not in features:
             raise RuntimeError(f"llama.cpp was built without {needed}, so it is no fair peer")

@@ -1,5 +1,6 @@
 """Every other op: large, small, and in awkward layouts."""
 
+import copy
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -243,27 +244,32 @@ def _layout_cases(backend: ComputeBackend, setting: Setting, scale: int) -> Iter
 
 
 def layouts(setting: Setting) -> Iterator[Row]:
-    """A million elements against NumPy, and then how time grows at ten times the size."""
+    """A million elements, against NumPy."""
     with cpu_backend(setting.threads) as backend:
-        growth, state = [], setting.generator.bit_generator.state
-        cases = list(_layout_cases(backend, setting, 1))
-        setting.generator.bit_generator.state = state
-        larger = {job: (ours, theirs) for job, ours, theirs in _layout_cases(backend, setting, 10)}
-        for job, ours, theirs in cases:
+        for job, ours, theirs in _layout_cases(backend, setting, 1):
             if not job.startswith("random"):
                 check(job, as_array(ours()), theirs(), 1e-4)
             seconds = race({OURS: ours, "numpy": theirs}, setting.rounds, least=0.005)
             yield Row(job, seconds, target="0.5x")
-            growth.append((race({OURS: larger[job][0]}, 3)[OURS] / seconds[OURS], job))
-    yield Row(
-        "time at ten times the size: median",
-        figure=statistics.median(g for g, _ in growth),
-        unit="x",
-        target="10x",
-    )
-    yield Row(
-        f"time at ten times the size: worst ({max(growth)[1]})",
-        figure=max(growth)[0],
-        unit="x",
-        target="10x",
-    )
+
+
+def growth(setting: Setting) -> Iterator[Row]:
+    """The same jobs at 10 and 100 million elements, so that neither size fits in the cache."""
+    with cpu_backend(setting.threads) as backend:
+        sizes = [_layout_cases(backend, copy.deepcopy(setting), scale) for scale in (10, 100)]
+        found: dict[str, list[tuple[float, str]]] = {"time": [], "memory": []}
+        for (job, *smaller), (_, *larger) in zip(*sizes, strict=True):
+            runs, taken = {"smaller": smaller[0], "larger": larger[0]}, []
+            for run in runs.values():
+                backend.memory.trim()
+                run()
+                taken.append(backend.memory.trim() or 1)
+            seconds = race(runs, 3)
+            found["time"].append((seconds["larger"] / seconds["smaller"], job))
+            found["memory"].append((taken[1] / taken[0], job))
+    for what, ratios in found.items():
+        median, (worst, job) = statistics.median(ratio for ratio, _ in ratios), max(ratios)
+        for name, figure in ("median", median), (f"worst ({job})", worst):
+            yield Row(
+                f"{what} at ten times the size: {name}", figure=figure, unit="x", target="10x"
+            )

@@ -1,6 +1,7 @@
 """`linear` on quantized and float weights, and `matmul`."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from benchmarks import ggml_peer
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.peers import as_array, cpu_backend, onnx_node, pytorch
 from treadle import ComputeBackend, DataType, QuantType
+from treadle.cpu.target import TARGET
 from treadle.quant import dequantize
 
 FORMATS = "Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 NVFP4 Q3_K Q2_K TQ2_0 TQ1_0 Q2_0 Q1_0"
@@ -46,7 +48,9 @@ def _onnx_q4_0(blocks: Any, x: Any, copies: int, threads: int) -> Callable[[], A
     blocks = blocks.reshape(len(blocks), -1, 18)
     codes = np.concatenate([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], axis=-1)
     scales = blocks[..., :2].copy().view(np.float16).astype(np.float32).reshape(-1)
-    weights = [[each, scales] for each in _distinct(codes[..., ::2] | codes[..., 1::2] << 4, copies)]
+    weights = [
+        [each, scales] for each in _distinct(codes[..., ::2] | codes[..., 1::2] << 4, copies)
+    ]
     sizes = {"K": x.shape[1], "N": len(blocks), "bits": 4, "block_size": 32, "accuracy_level": 4}
     return onnx_node("MatMulNBits", {"x": x}, weights, threads, domain="com.microsoft", **sizes)
 
@@ -67,11 +71,13 @@ def _row(job: str, seconds: Any, shape: tuple[int, int, int], nbytes: int, **res
     return Row(job, seconds, **limit, **rest)
 
 
-def quantized(setting: Setting, formats: str = FORMATS) -> Iterator[Row]:
+def quantized(
+    setting: Setting, formats: str = FORMATS, counts: tuple[int, ...] = (), onnx: bool = True
+) -> Iterator[Row]:
     generator = setting.generator
     # A multiple of 8 outputs, since ggml repacks no other.
     outputs, inputs = 8 * int(generator.integers(384, 640)), 256 * int(generator.integers(12, 20))
-    counts = 1, 8, int(generator.integers(9, 128)), 512
+    counts = counts or (1, 8, int(generator.integers(9, 128)), 512)
     values = generator.standard_normal((_DISTINCT_ROWS, inputs), np.float32)
     with cpu_backend(setting.threads) as backend:
         for qtype in map(QuantType.parse, formats.split()):
@@ -88,13 +94,20 @@ def quantized(setting: Setting, formats: str = FORMATS) -> Iterator[Row]:
                     OURS: _ours(backend, x, store, copies),
                     "ggml": ggml_peer.Products(blocks, qtype, x, copies, setting.threads),
                 }
-                if qtype is QuantType.Q4_0:
+                if onnx and qtype is QuantType.Q4_0:
                     contenders["onnxruntime"] = _onnx_q4_0(blocks, x, copies, setting.threads)
                 job = f"{qtype} linear {rows} x {inputs} x {outputs}"
                 seconds = _finish(job, contenders, x[:8] @ exact.T, 0.02, copies, setting.rounds)
                 narrow = 8 * blocks.shape[1] < 3 * inputs
                 target = "2.5x" if rows > 1 else "3x" if narrow else "90%, 1x"
                 yield _row(job, seconds, (rows, outputs, inputs), blocks.nbytes, target=target)
+
+
+def forced_to_avx2(setting: Setting) -> Iterator[Row]:
+    if TARGET.isa != "avx2":
+        raise SystemExit("Force both sides to AVX2 first, as docs/performance.md describes.")
+    for row in quantized(setting, "Q8_0 Q6_K Q4_K Q4_0", (1, 512), onnx=False):
+        yield replace(row, target="1x" if row.nbytes else "1.3x")
 
 
 def _last(fn: Callable[[Any], Any], weights: list[Any]) -> Callable[[], Any]:
@@ -126,7 +139,10 @@ def floats(setting: Setting) -> Iterator[Row]:
                         x.__matmul__, [weight.copy().T for _ in range(copies)]
                     )
                     contenders["onnxruntime"] = onnx_node(
-                        "MatMul", {"x": x}, [[each.T] for each in _distinct(weight, copies)], setting.threads
+                        "MatMul",
+                        {"x": x},
+                        [[each.T] for each in _distinct(weight, copies)],
+                        setting.threads,
                     )
                 job = f"{dtype} linear {rows} x {inputs} x {outputs}"
                 expected = wide[:8].astype(np.float64) @ weight[:64].astype(np.float64).T

@@ -1,6 +1,6 @@
 """Treadle: an async tensor runtime for inference services."""
 
-from treadle import registry
+from treadle import quant, registry, weights
 from treadle_interfaces import (
     BackendCapabilities,
     BackendRequirements,
@@ -89,5 +89,7 @@ __all__ = [
     "WeightFileError",
     "WeightNotFoundError",
     "WeightStore",
+    "quant",
     "registry",
+    "weights",
 ]

@@ -174,11 +174,11 @@ class Dispatcher(Owner):
                 key.append(arg.layout)
             elif arg is None or type(arg) in _PLAIN:
                 key.append(arg)
-            elif isinstance(arg, list | tuple):
-                key.append(tuple(self._identify(op, arg, operands)))
             elif isinstance(arg, _SCALARS):
                 # 1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN equals nothing.
                 key.append((type(arg), arg if arg and arg == arg else repr(arg)))
+            elif isinstance(arg, list | tuple):
+                key.append(tuple(self._identify(op, arg, operands)))
             else:
                 _refuse(op.name, arg)
         return key

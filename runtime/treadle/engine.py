@@ -104,7 +104,7 @@ class Engine(ABC):
 
     def allocate(self, nbytes: int, lasting: bool) -> Block:
         """64-byte-aligned memory, or `MemoryError`. Weights and caches are `lasting`."""
-        return host.allocate(nbytes)
+        return host.allocate(nbytes, lasting)
 
     def stored_nbytes(self, layout: QuantLayout | CacheLayout) -> int:
         """The size of one quantized matrix, or of a cache, in this engine's layout."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +17,21 @@ if TYPE_CHECKING:
     from treadle.tensor import Operand, Tensor
 
 
-def allocate(nbytes: int) -> Block:
-    memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+_WORTH_MAPPING = 1 << 20
+
+
+def allocate(nbytes: int, lasting: bool = False) -> Block:
+    memory: NDArray[np.uint8]
+    if lasting and nbytes >= _WORTH_MAPPING:  # `malloc` may keep an unloaded model's memory.
+        try:
+            pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(str(error)) from error
+        with suppress(AttributeError, OSError):  # Huge pages fill faster, where there are any.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = np.frombuffer(pages, np.uint8)
+    else:
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
     start = memory.ctypes.data
     return Block(start + -start % ALIGNMENT, nbytes, memory)
 

@@ -19,7 +19,11 @@ _CACHE_FLOOR = 64 << 20
 
 
 class Block(NamedTuple):
-    """Device memory, which lives as long as `handle` does."""
+    """Device memory, which lives as long as `handle` does.
+
+    Free it with `weakref.finalize` on something outside any cycle, not with a `__del__` on
+    `handle`: the cycle collector would run that while the pool takes the block back.
+    """
 
     address: int
     nbytes: int
@@ -113,7 +117,9 @@ class MemoryPool(Resident):
     def require(self, op: str, nbytes: int) -> None:
         """Raise unless `nbytes` more would fit."""
         if self.used + nbytes > self._limit >= nbytes:
-            gc.collect()  # Tensors in reference cycles are free in all but name.
+            # Tensors in fresh reference cycles are free in all but name. A full collection would
+            # stall the event loop.
+            gc.collect(1)
         if self.used + nbytes > self._limit:
             raise self._refusal(op, nbytes, f"the limit is {readable(self._limit)}")
 

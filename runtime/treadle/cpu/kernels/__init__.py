@@ -18,7 +18,7 @@ from treadle.cpu.plan import Plan, Ref
 from treadle.layout import AnyLayout, Layout, QuantLayout, dense, quantized
 from treadle.ops import PUBLIC, Call
 from treadle.quant import FORMATS
-from treadle_interfaces import DataType, QuantType
+from treadle_interfaces import DataType
 
 __all__ = [
     "attention",
@@ -50,18 +50,13 @@ def lower(call: Call, threads: int) -> Plan:
 def warm(layout: AnyLayout) -> None:
     """Compile the products that a weight matrix will meet."""
     if isinstance(layout, QuantLayout):
-        _warm_products(layout.qtype)
+        _warm_products(quantized((1, FORMATS[layout.qtype].form.block), layout.qtype))
     elif isinstance(layout, Layout) and layout.ndim == 2 and layout.dtype.is_float:
-        _warm_products(layout.dtype)
+        _warm_products(dense((1, layout.shape[1] or 1), layout.dtype))
 
 
 @memoized
-def _warm_products(kind: QuantType | DataType) -> None:
-    weight: AnyLayout
-    if isinstance(kind, QuantType):
-        weight = quantized((1, FORMATS[kind].form.block), kind)
-    else:
-        weight = dense((1, 1), kind)
+def _warm_products(weight: Layout | QuantLayout) -> None:
     for tokens in 1, 4, 8, 12, 510:
         x = dense((tokens, weight.shape[1]), DataType.FLOAT32)
         lower(PUBLIC["linear"].check(x, weight, None, False), 1)

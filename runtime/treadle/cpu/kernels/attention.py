@@ -56,6 +56,8 @@ HIDDEN = -1.0
 @dataclass(frozen=True)
 class Height(Static):
     rows: int
+    columns: int
+    """Registers of values at a time, which for small heads is fewer than of keys."""
 
 
 class Queries(NamedTuple):
@@ -125,16 +127,18 @@ def _gather_values(
     shared: int,
 ) -> Any:
     """The weighted sum of some columns of the values. All rows see the first `shared` keys."""
-    sums = zeros("float32", tile.rows, COLUMNS)
+    sums = zeros("float32", tile.rows, tile.columns)
     for run, start in enumerate(range(0, keys, cache.width)):
         value, end = values + offsets[run], minimum(start + cache.width, keys)
         middle = maximum(minimum(end, shared), start)
         for key in range(start, middle):
-            sums = fma(spread(weights + key, tile.rows, STRIDE), load_row(value, COLUMNS), sums)
+            sums = fma(
+                spread(weights + key, tile.rows, STRIDE), load_row(value, tile.columns), sums
+            )
             value += cache.dim
         for key in range(middle, end):
             weight = spread(weights + key, tile.rows, STRIDE)
-            sums = where(weight < 0, sums, fma(weight, load_row(value, COLUMNS), sums))
+            sums = where(weight < 0, sums, fma(weight, load_row(value, tile.columns), sums))
             value += cache.dim
     return sums
 
@@ -231,11 +235,11 @@ def attend(
                 )
 
             shared = shortest - base if mask is None else 0
-            for i in range(0, dim, COLUMNS * LANES):
+            for i in range(0, dim, tile.columns * LANES):
                 values = cache.data + (cache.width * dim + i)
                 sums = _gather_values(tile, scores, values, cache, offsets, keys, shared)
                 sums *= spread(new_shares, tile.rows, 1)
-                so_far = load_tile(results + i, tile.rows, COLUMNS, stride)
+                so_far = load_tile(results + i, tile.rows, tile.columns, stride)
                 store_tile(results + i, fma(so_far, spread(old_shares, tile.rows, 1), sums), stride)
 
         for row in range(rows):
@@ -259,7 +263,8 @@ def _plan_attention(
 ) -> None:
     """`sides` are the queries and the output, and `shape` is their tokens and heads."""
     tokens, group = shape[0], shape[1] // cache.heads
-    rows, padded_dim = tokens * group, aligned(cache.dim, COLUMNS * LANES)
+    columns = 2 if cache.dim <= 2 * LANES else COLUMNS
+    rows, padded_dim = tokens * group, aligned(cache.dim, columns * LANES)
     # With no more tokens than sequences, only the heads of one token can share a tile.
     decoding = tokens <= paging.table_rows
     height = -(-group // -(-group // MOST_ROWS)) if decoding else MOST_ROWS
@@ -274,7 +279,7 @@ def _plan_attention(
         )
     work = plan.own_scratch(height * 2 * padded_dim)
     queries = Queries(*sides, rows, group, scale, work, padded_dim)
-    args = Split(items, each), Height(height), queries, cache, paging, mask, source
+    args = Split(items, each), Height(height, columns), queries, cache, paging, mask, source
     plan.step(attend, chunks, *args, faults=paged.paging_faults("paged_attention", cache, paging))
 
 

@@ -17,7 +17,7 @@ from treadle.cpu.vector.access import (
     store_tile,
     zeros,
 )
-from treadle.cpu.vector.bfloat import HAS_BFLOAT_DOT, dot_pairs, load_pairs
+from treadle.cpu.vector.bfloat import HAS_BFLOAT_DOT, dot_pairs, load_pairs, spread_pairs
 from treadle.cpu.vector.bridge import Static, primitive, routine
 from treadle.cpu.vector.functions import (
     ROUNDER,
@@ -32,8 +32,6 @@ from treadle.cpu.vector.lanes import (
     bits_as,
     evens,
     first_lanes,
-    true_lanes,
-    lowest_bit,
     flipped,
     fma,
     halves,
@@ -41,6 +39,7 @@ from treadle.cpu.vector.lanes import (
     interleave,
     lane_sums,
     largest,
+    lowest_bit,
     maximum,
     minimum,
     odds,
@@ -50,6 +49,7 @@ from treadle.cpu.vector.lanes import (
     to,
     total,
     transposed,
+    true_lanes,
     where,
 )
 from treadle.cpu.vector.pointer import Pointer
@@ -58,8 +58,8 @@ from treadle.cpu.vector.tile import LANES, Tile
 __all__ = [
     "HAS_BFLOAT_DOT",
     "LANES",
-    "Pointer",
     "ROUNDER",
+    "Pointer",
     "Static",
     "Tile",
     "bits_as",
@@ -97,6 +97,7 @@ __all__ = [
     "sin_turns",
     "splat",
     "spread",
+    "spread_pairs",
     "sqrt",
     "stack",
     "store",

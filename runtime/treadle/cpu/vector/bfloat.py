@@ -1,5 +1,7 @@
 """Products of bfloat16 pairs, where the processor has an instruction for them."""
 
+from typing import Any
+
 from llvmlite import ir
 
 from treadle.cpu.target import TARGET
@@ -20,10 +22,15 @@ class _BFloat(ir.Type):  # type: ignore[misc]
     __hash__ = ir.Type.__hash__
 
 
-def load_pairs(pointer: Pointer, rows: int, stride: int, valid: int) -> Tile:
-    """A column of registers with two bfloat16 values in each lane."""
+def load_pairs(pointer: Pointer, rows: int, stride: int, valid: Any, count: Any) -> Tile:
+    """Like `load_tile`, for one column. The bits of each lane are two bfloat16 values."""
     starts = row_pointers(pointer, rows, stride, valid)
-    return Tile("int32", [[load(Pointer("int32", start.address)).value] for start in starts])
+    return Tile("float32", [[load(Pointer("float32", at.address), count).value] for at in starts])
+
+
+def spread_pairs(pointer: Pointer, rows: int, stride: int, valid: int) -> Tile:
+    starts = row_pointers(pointer, rows, stride, valid)
+    return Tile("float32", [[Pointer("float32", at.address)[0].vector().value] for at in starts])
 
 
 def dot_pairs(a: Tile, b: Tile, sums: Tile) -> Tile:

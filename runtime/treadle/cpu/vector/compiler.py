@@ -60,7 +60,7 @@ def _decode(kind: Any, cells: Iterator[Tile], operands: Pointer) -> tuple[Any, i
 
 
 def _entry_point(fn: Callable[..., Any], kinds: Kinds, symbol: str) -> list[str]:
-    """Modules that define `int64 symbol(int64 *cells, int64 *operands, int64 chunk, int64 member)`."""
+    """Modules that define `int64 symbol(cells, operands, chunk, member)`."""
     cpu_target.typing_context.refresh()
     module = ir.Module()
     entry = ir.Function(module, ir.FunctionType(I64, [ADDRESS, ADDRESS, I64, I64]), symbol)

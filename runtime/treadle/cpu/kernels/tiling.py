@@ -1,0 +1,70 @@
+"""How the two kinds of float product cut up their work."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+from treadle.cpu.kernels.strided import Plane, plane
+from treadle.cpu.plan import Plan, Ref
+from treadle.cpu.target import TARGET
+from treadle.cpu.vector import minimum, routine
+
+ROOMY = TARGET.registers == 32
+ROWS, COLUMNS = 6, 4 if ROOMY else 2
+"""The largest tile of sums that leaves registers for its operands."""
+
+_MOST_ROWS = 1024
+_MOST_WORK = 1 << 28
+"""Multiplications in one item, so that a cancel is soon seen."""
+
+
+class Sizes(NamedTuple):
+    """An item is a block of rows of one matrix, times a strip of columns."""
+
+    rows: int
+    columns: int
+    depth: int
+    block: int
+    blocks: int
+    strip: int
+    strips: int
+    pace: int
+    """Elements of the next strip to prefetch at each step, to have it all as this one ends."""
+
+
+@routine
+def item_of(sizes: Sizes, item: int) -> tuple[int, int, int, int]:
+    """Its matrix, its first and end rows, and its first column."""
+    block, strip = divmod(item, sizes.strips)
+    matrix, block = divmod(block, sizes.blocks)
+    first = block * sizes.block
+    return matrix, first, minimum(first + sizes.block, sizes.rows), strip * sizes.strip
+
+
+def _matrices(plan: Plan, x: Ref, batch: list[int]) -> Plane:
+    *outer, row, column = x.layout.broadcast((*batch, *x.shape[-2:])).strides
+    return plane(plan, x, list(zip(batch, outer, strict=True)), row, column)
+
+
+def plan_product(
+    plan: Plan,
+    kernel: Callable[..., None],
+    tile: Any,
+    strip: int,
+    out: Ref,
+    a: Ref,
+    b: Ref,
+    bias: Ref | None,
+) -> None:
+    """`tile` has `rows`, and `reads`: how many elements of `b` one step takes."""
+    *batch, rows, columns = out.shape
+    depth, strips = a.shape[-1], -(-columns // strip)
+    fitting = max(tile.rows, min(_MOST_ROWS, _MOST_WORK // (depth * strip)))
+    if prod(batch) * strips < 3 * plan.threads:  # Too few strips to share out evenly.
+        fitting = min(fitting, max(8 * tile.rows, -(-rows // plan.threads)))
+    tiles = -(-rows // (-(-rows // fitting) * tile.rows))
+    block, pace = tiles * tile.rows, min(-(-tile.reads // tiles), 64 // b.dtype.itemsize)
+    sizes = Sizes(rows, columns, depth, block, -(-rows // block), strip, strips, pace)
+    items, cost = prod(batch) * sizes.blocks * strips, 20 + depth * strip * (0.1 + block / 100)
+    matrices = _matrices(plan, a, batch), _matrices(plan, b, batch)
+    plan.over(kernel, items, cost, tile, sizes, *matrices, bias, out)
