@@ -54,7 +54,7 @@ def compare(setting: Setting, name: str, kind: str, targets: dict[int, str]) -> 
             contenders = {who: partial(runner, context, pieces) for who, runner in runners.items()}
             seconds, tokens = race(contenders, setting.rounds), sum(map(len, pieces))
             job = f"decode after {context} tokens" if context else f"prompt of {PROMPT}"
-            read = nbytes * STEPS if context else 0
+            read = nbytes * STEPS if context == SHORT else 0  # Long ones read the cache too.
             yield Row(f"{name} {kind} {job}", seconds, read, tokens=tokens, target=target)
 
 

@@ -60,7 +60,7 @@ async def test_an_unfit_machine_is_explained(machine, change, reason):
 @pytest.mark.parametrize("package", ["cupy", "triton"])
 def test_a_missing_package_is_named_with_the_cure(machine, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(BackendUnavailableError, match=rf"{package} is not installed.*\[cuda12\]"):
+    with pytest.raises(BackendUnavailableError, match=rf"{package} is not installed.*cupy-cuda12x"):
         CudaBackend().capabilities()
 
 

@@ -20,7 +20,7 @@ from treadle_interfaces import BackendUnavailableError, DeviceLostError, KernelE
 DEFAULT_SHARED_MEMORY = 48 << 10
 """A kernel must ask before it may use more."""
 
-_INSTALL = "pip install triton and cupy-cuda12x, or cupy-cuda13x with a CUDA 13 driver"
+_INSTALL = "`pip install triton cupy-cuda12x` (cupy-cuda13x with a CUDA 13 driver)"
 _OUT_OF_MEMORY, _NO_DEVICE, _NOT_FOUND = 2, 100, 500
 _STICKY = frozenset({214, 220, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 999})
 """The statuses, such as an illegal address, after which every call in the process fails."""

@@ -116,28 +116,59 @@ def run_offset(cache: Pages, page: int, head: int, run: int) -> int:
     return ((page * cache.heads + head) * cache.runs + run) * 2 * cache.dim * cache.width
 
 
+@routine
+def _fill(
+    run: Pointer,
+    dim: int,
+    width: int,
+    slot: int,
+    count: int,
+    keys: Pointer,
+    key_stride: int,
+    values: Pointer,
+    value_stride: int,
+) -> None:
+    """Put `count` tokens into a run, from `slot` on."""
+    if count == LANES:
+        transpose_block(keys, key_stride, run, width, dim, count)
+    for at in range(count):
+        for i in range(0, dim, LANES):
+            if count < LANES:
+                key = load(keys + (at * key_stride + i), dim - i)
+                scatter(run + (i * width + slot + at), width, key, dim - i)
+            value = load(values + (at * value_stride + i), dim - i)
+            store(run + ((width + slot + at) * dim + i), value, dim - i)
+
+
 def write_tokens(
     chunk: int, split: Split, tokens: int, cache: Pages, paging: Paging, k: Heads, v: Heads
 ) -> int:
-    dim, width = cache.dim, cache.width
+    width = cache.width
     for item in part(split, chunk):
         batch, head = divmod(item, cache.heads)
-        for token in range(batch * _TOKENS_AT_ONCE, minimum((batch + 1) * _TOKENS_AT_ONCE, tokens)):
+        token, end = batch * _TOKENS_AT_ONCE, minimum((batch + 1) * _TOKENS_AT_ONCE, tokens)
+        while token < end:
             sequence, position = paging.sequences[token], paging.positions[token]
             problem = token_fault(paging, sequence, position)
             if problem != 0:
                 return problem
             if sequence < 0:
+                token += 1
                 continue
             run, slot = divmod(position, width)
             page = row_of(paging.table, sequence)[run // cache.runs]
             if not 0 <= page < cache.pages:
                 return fault(BAD_PAGE, page)
-            keys = cache.data + run_offset(cache, page, head, run % cache.runs)
+            count = 1  # Tokens that follow each other within a run are written together.
+            while count < minimum(width - slot, end - token):
+                following = paging.sequences[token + count], paging.positions[token + count]
+                if following != (sequence, position + count):
+                    break
+                count += 1
+            target = cache.data + run_offset(cache, page, head, run % cache.runs)
             key, value = head_of(k, token, head), head_of(v, token, head)
-            for i in range(0, dim, LANES):
-                scatter(keys + (i * width + slot), width, load(key + i, dim - i), dim - i)
-                store(keys + ((width + slot) * dim + i), load(value + i, dim - i), dim - i)
+            _fill(target, cache.dim, width, slot, count, key, k.token, value, v.token)
+            token += count
     return 0
 
 
@@ -155,15 +186,9 @@ def write_kv(plan: Plan, cache: Ref, k: Ref, v: Ref, **places: Ref) -> None:
 def fill_run(run: Pointer, dim: int, k: Heads, v: Heads, entry: int, head: int, first: int) -> None:
     """Lay out up to `LANES` tokens of one entry of a batch as a run."""
     count = minimum(LANES, k.length - first)
-    keys, values = (
-        k.data + (entry * k.batch + head * k.head),
-        v.data + (entry * v.batch + head * v.head),
-    )
-    transpose_block(keys + first * k.token, k.token, run, LANES, dim, count)
-    for slot in range(count):
-        for i in range(0, dim, LANES):
-            value = load(values + ((first + slot) * v.token + i), dim - i)
-            store(run + ((LANES + slot) * dim + i), value, dim - i)
+    keys = k.data + (entry * k.batch + head * k.head + first * k.token)
+    values = v.data + (entry * v.batch + head * v.head + first * v.token)
+    _fill(run, dim, LANES, 0, count, keys, k.token, values, v.token)
 
 
 def fill_runs(chunk: int, split: Split, cache: Pages, k: Heads, v: Heads) -> None:

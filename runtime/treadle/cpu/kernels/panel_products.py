@@ -31,6 +31,7 @@ from treadle.cpu.vector import (
     minimum,
     pointer_to,
     prefetch,
+    prefetch_rows,
     primitive,
     spread,
     store_tile,
@@ -103,6 +104,10 @@ def quantized_product(
         ahead = panel + sizes.lead
         for stream in range(first, minimum(first + sizes.tiles_at_once, sizes.tiles)):
             x: Any = row_of(streams, stream) + STREAM_HEADER
+            top, left = stream * tile.count, index * PANEL_ROWS
+            target = out + (top * sizes.outputs + left)
+            for column in range(0, PANEL_ROWS, 16):
+                prefetch_rows(target + column, tile.count, sizes.outputs)
             sums = zeros("float32", tile.count, COLUMNS)
             for _ in range(row_of(streams, stream)[0]):
                 group = x[tile.group_at]
@@ -112,10 +117,8 @@ def quantized_product(
                 steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
                 sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
                 x += tile.entry_cells
-            top, left = stream * tile.count, index * PANEL_ROWS
             if bias is not None:
                 sums += load_tile(bias + left, 1, COLUMNS, 0, None, sizes.outputs - left)
-            target = out + (top * sizes.outputs + left)
             store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
 
 
