@@ -7,6 +7,7 @@ from functools import partial
 import anyio
 
 from benchmarks.harness import OURS, Row, Setting, check, race
+from benchmarks.limits import memory_probe
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
 from benchmarks.peers import cpu_backend
@@ -52,7 +53,8 @@ def compare(setting: Setting, name: str, kind: str, targets: dict[int, str]) -> 
                 for runner in runners.values():
                     runner(0, [ids[:context]])
             contenders = {who: partial(runner, context, pieces) for who, runner in runners.items()}
-            seconds, tokens = race(contenders, setting.rounds), sum(map(len, pieces))
+            probe = memory_probe(backend) if context == SHORT else {}
+            seconds, tokens = race(contenders | probe, setting.rounds), sum(map(len, pieces))
             job = f"decode after {context} tokens" if context else f"prompt of {PROMPT}"
             read = nbytes * STEPS if context == SHORT else 0  # Long ones read the cache too.
             yield Row(f"{name} {kind} {job}", seconds, read, tokens=tokens, target=target)

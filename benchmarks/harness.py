@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 
 OURS = "treadle"
+PROBE = "memory probe"
+PROBE_BYTES = 1 << 29
+"""What a plain read takes in, when it races beside a job whose limit is memory."""
 
 
 @dataclass

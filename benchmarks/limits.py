@@ -1,11 +1,13 @@
 """What the machine can do at best: read memory, and multiply."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import race
+from benchmarks.harness import PROBE, PROBE_BYTES, race
 from benchmarks.peers import cpu_backend
+from treadle import ComputeBackend
 from treadle.cpu.plan import Executable, Plan, Ref
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
@@ -25,7 +27,7 @@ from treadle.cpu.vector import (
 from treadle.cpu.vector.integers import dot_bytes
 from treadle.jobs import current
 
-_WORDS, _CHUNK = 1 << 27, 1 << 20
+_WORDS, _CHUNK = PROBE_BYTES // 4, 1 << 20
 _REPEATS, _ROWS, _COLUMNS = 1 << 16, 6, 2
 _LINE = 16
 
@@ -59,29 +61,34 @@ def multiply(chunk: int, values: Pointer, out: Pointer) -> None:
     store_tile(out + chunk * 256, sums, _COLUMNS * LANES)
 
 
+def _runner(backend: Any, tensor: Any, kernel: Any, chunks: int, *args: Any) -> Callable[[], None]:
+    plan, source = Plan(1, backend.engine.threads), Ref(1, 0, tensor.layout, tensor.dtype)
+    plan.step(kernel, chunks, *args, source, plan.scratch((chunks, 256), tensor.dtype))
+    plan.nanoseconds = 1e9
+    operands = tensor, backend.factory.empty(plan.scratch_nbytes, "uint8")
+    return partial(Executable(plan, backend.engine.team), operands, current.job)
+
+
+def memory_probe(backend: ComputeBackend) -> dict[str, Callable[[], None]]:
+    """A contender that only reads. On a shared host, bandwidth changes from minute to minute."""
+    words = backend.factory.ones(_WORDS, "int32")
+    return {PROBE: _runner(backend, words, read, _WORDS // _CHUNK, Streams(4), 512)}
+
+
 def measure(threads: int) -> dict[str, float]:
     """Bytes a second under "memory", and operations a second under "int8" and "float32"."""
+
+    def best(run: Callable[[], None]) -> float:
+        return min(race({"": run}, rounds=1)[""] for _ in range(5))
+
     with cpu_backend(threads) as backend:
-        engine: Any = backend.engine  # type: ignore[attr-defined]
-
-        def rate(work: int, kernel: Any, chunks: int, *args: Any, tensor: Any) -> float:
-            plan = Plan(1, threads)
-            source = Ref(1, 0, tensor.layout, tensor.dtype)
-            plan.step(kernel, chunks, *args, source, plan.scratch((chunks, 256), tensor.dtype))
-            plan.nanoseconds = 1e9
-            operands = tensor, backend.factory.empty(plan.scratch_nbytes, "uint8")
-            run = partial(Executable(plan, engine.team), operands, current.job)
-            return work / min(race({"": run}, rounds=1)[""] for _ in range(5))
-
-        words = backend.factory.ones(_WORDS, "int32")
-        probes = [(Streams(count), ahead) for count in (1, 2, 4, 8) for ahead in (0, 512)]
-        limits = {
-            "memory": max(
-                rate(4 * _WORDS, read, _WORDS // _CHUNK, *probe, tensor=words) for probe in probes
-            )
-        }
+        reader = partial(
+            _runner, backend, backend.factory.ones(_WORDS, "int32"), read, _WORDS // _CHUNK
+        )
+        readers = (reader(Streams(count), ahead) for count in (1, 2, 4, 8) for ahead in (0, 512))
+        limits = {"memory": PROBE_BYTES / min(map(best, readers))}
         chunks, lanes = 16 * threads, _REPEATS * _ROWS * _COLUMNS * TARGET.lanes
         for name, dtype, per_lane in ("int8", "int32", 8), ("float32", "float32", 2):
-            values = backend.factory.zeros(2048, dtype)
-            limits[name] = rate(chunks * lanes * per_lane, multiply, chunks, tensor=values)
+            run = _runner(backend, backend.factory.zeros(2048, dtype), multiply, chunks)
+            limits[name] = chunks * lanes * per_lane / best(run)
     return limits

@@ -10,6 +10,7 @@ import anyio
 import numpy as np
 
 from benchmarks.harness import OURS, Row, Setting, check, race
+from benchmarks.limits import memory_probe
 from benchmarks.peers import as_array, cpu_backend, onnx_node, pytorch
 from treadle import ComputeBackend, DataType
 
@@ -97,7 +98,7 @@ def large(setting: Setting) -> Iterator[Row]:
             passes = {"argmax": 1, "top_k": 1, "add": 3, "silu_mul": 3, "add_rms_norm": 4}.get(
                 job, 2
             )
-            seconds = race(contenders, setting.rounds)
+            seconds = race(contenders | memory_probe(backend), setting.rounds)
             yield Row(f"{job} {rows} x {width}", seconds, passes * 4 * rows * width, target=target)
         yield from _attention(backend, setting, target)
         yield _sampling(backend, setting, target)
@@ -137,8 +138,8 @@ def _sampling(backend: ComputeBackend, setting: Setting, target: str) -> Row:
         setting.generator.standard_normal((16, 128256), "f4") * 3,
     )
 
-    def theirs(logits: Any = torch.from_numpy(logits)) -> Any:
-        values, ids = logits.topk(40)
+    def theirs() -> Any:
+        values, ids = torch.from_numpy(logits).topk(40)
         shares = (values / 0.8).softmax(-1)
         return ids.gather(1, torch.multinomial(shares * (shares.cumsum(-1) - shares < 0.9), 1))
 

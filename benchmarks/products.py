@@ -9,13 +9,17 @@ import anyio
 import numpy as np
 
 from benchmarks import ggml_peer
-from benchmarks.harness import OURS, Row, Setting, check, race
+from benchmarks.harness import OURS, PROBE, Row, Setting, check, race
+from benchmarks.limits import memory_probe
 from benchmarks.peers import as_array, cpu_backend, onnx_node, pytorch
 from treadle import ComputeBackend, DataType, QuantType
 from treadle.cpu.target import TARGET
 from treadle.quant import dequantize
 
-FORMATS = "Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 NVFP4 Q3_K Q2_K TQ2_0 TQ1_0 Q2_0 Q1_0"
+FORMATS = (
+    "Q8_0 Q6_K Q5_K Q5_1 Q5_0 Q4_K Q4_1 Q4_0 IQ4_NL IQ4_XS MXFP4 NVFP4 "
+    "Q3_K Q2_K TQ2_0 TQ1_0 Q2_0 Q1_0"
+)
 _BEYOND_CACHE = 500 << 20
 _DISTINCT_ROWS = 64
 
@@ -56,13 +60,20 @@ def _onnx_q4_0(blocks: Any, x: Any, copies: int, threads: int) -> Callable[[], A
 
 
 def _finish(
-    job: str, contenders: dict[str, Any], expected: Any, tolerance: float, copies: int, rounds: int
+    job: str,
+    contenders: dict[str, Any],
+    expected: Any,
+    tolerance: float,
+    copies: int,
+    rounds: int,
+    probe: Any,
 ) -> dict[str, float]:
     for name, contender in contenders.items():
         result = contender()
         result = contender.result() if name == "ggml" else as_array(result)
         check(f"{job} on {name}", result[:8, : expected.shape[1]], expected, tolerance)
-    return {name: seconds / copies for name, seconds in race(contenders, rounds).items()}
+    times = race(contenders | (probe if len(expected) == 1 else {}), rounds)
+    return {name: seconds / (1 if name == PROBE else copies) for name, seconds in times.items()}
 
 
 def _row(job: str, seconds: Any, shape: tuple[int, int, int], nbytes: int, **rest: Any) -> Row:
@@ -80,6 +91,7 @@ def quantized(
     counts = counts or (1, 8, int(generator.integers(9, 128)), 512)
     values = generator.standard_normal((_DISTINCT_ROWS, inputs), np.float32)
     with cpu_backend(setting.threads) as backend:
+        probe = memory_probe(backend)
         for qtype in map(QuantType.parse, formats.split()):
             distinct = ggml_peer.quantize(values, qtype)
             exact = dequantize(distinct, qtype).reshape(values.shape).astype(np.float64)
@@ -97,7 +109,9 @@ def quantized(
                 if onnx and qtype is QuantType.Q4_0:
                     contenders["onnxruntime"] = _onnx_q4_0(blocks, x, copies, setting.threads)
                 job = f"{qtype} linear {rows} x {inputs} x {outputs}"
-                seconds = _finish(job, contenders, x[:8] @ exact.T, 0.02, copies, setting.rounds)
+                seconds = _finish(
+                    job, contenders, x[:8] @ exact.T, 0.02, copies, setting.rounds, probe
+                )
                 narrow = 8 * blocks.shape[1] < 3 * inputs
                 target = "2.5x" if rows > 1 else "3x" if narrow else "90%, 1x"
                 yield _row(job, seconds, (rows, outputs, inputs), blocks.nbytes, target=target)
@@ -118,6 +132,7 @@ def floats(setting: Setting) -> Iterator[Row]:
     generator, torch = setting.generator, pytorch(setting.threads)
     outputs, inputs = map(int, generator.integers(2000, 4200, 2))
     with cpu_backend(setting.threads) as backend:
+        probe = memory_probe(backend)
         for dtype in DataType.FLOAT32, DataType.FLOAT16, DataType.BFLOAT16:
             weight = generator.standard_normal((outputs, inputs), np.float32).astype(dtype.numpy)
 
@@ -146,7 +161,7 @@ def floats(setting: Setting) -> Iterator[Row]:
                     )
                 job = f"{dtype} linear {rows} x {inputs} x {outputs}"
                 expected = wide[:8].astype(np.float64) @ weight[:64].astype(np.float64).T
-                seconds = _finish(job, contenders, expected, 0.01, copies, setting.rounds)
+                seconds = _finish(job, contenders, expected, 0.01, copies, setting.rounds, probe)
                 target = "0.9x" if rows > 8 else "1.5x or 90%"
                 shape = rows, outputs, inputs
                 yield _row(job, seconds, shape, weight.nbytes, arithmetic="float32", target=target)

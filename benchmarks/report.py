@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from benchmarks.harness import OURS, Row
+from benchmarks.harness import OURS, PROBE, PROBE_BYTES, Row
 
 _HEADER = (
     "| Job | Treadle | Fastest peer | Ratio | Share of limit | Target |\n|---|---|---|---|---|---|"
@@ -14,8 +14,14 @@ def best_seen(
 ) -> dict[str, float]:
     """Read bandwidth is the best that a probe, or any contender's one-row product, reached."""
     peaks = {name: max(probe[name] for probe in probes) for name in probes[0]}
-    for row in (*suites.get("quantized", ()), *suites.get("floats", ())):
-        peaks["memory"] = max(peaks["memory"], row.nbytes / min(row.seconds.values()))
+    for suite, rows in suites.items():
+        rates = [PROBE_BYTES / row.seconds[PROBE] for row in rows if PROBE in row.seconds]
+        if suite in ("quantized", "avx2", "floats"):
+            for row in rows:
+                rates += [
+                    row.nbytes / seconds for who, seconds in row.seconds.items() if who != PROBE
+                ]
+        peaks["memory"] = max([peaks["memory"], *rates])
     return peaks
 
 
@@ -28,7 +34,7 @@ def _speed(row: Row, seconds: float) -> str:
 
 def fastest_peer(row: Row) -> tuple[str, float] | None:
     """Its name, and how many times as fast Treadle is."""
-    peers = {name: seconds for name, seconds in row.seconds.items() if name != OURS}
+    peers = {name: seconds for name, seconds in row.seconds.items() if name not in (OURS, PROBE)}
     name = min(peers, key=peers.__getitem__, default=None)
     return None if name is None else (name, peers[name] / row.seconds[OURS])
 
@@ -44,6 +50,8 @@ def line(row: Row, peaks: Mapping[str, float]) -> str:
             peer, ratio = f"{best[0]} {_speed(row, row.seconds[best[0]])}", f"{best[1]:.2f}x"
         if row.nbytes:
             share = f"{row.nbytes / seconds / peaks['memory']:.0%} of memory"
+            if PROBE in row.seconds:
+                share += f" ({row.nbytes / seconds * row.seconds[PROBE] / PROBE_BYTES:.0%})"
         elif row.operations:
             share = f"{row.operations / seconds / peaks[row.arithmetic]:.0%} of {row.arithmetic}"
     return f"| {' | '.join([row.job, ours, peer, ratio, share, row.target])} |"
