@@ -69,8 +69,8 @@ def test_each_level_that_the_host_runs_multiplies_correctly(level):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("level", RUNNABLE, ids=name)
-def test_each_level_that_the_host_runs_passes_every_test_in_every_format(level):
+@pytest.mark.parametrize("level", [each for each in RUNNABLE if each[0] != TARGET.isa], ids=name)
+def test_each_lower_level_that_the_host_runs_passes_every_test_in_every_format(level):
     conformance(level, "TestCpu or test_numerics or test_bounds")
 
 

@@ -61,9 +61,11 @@ def test_quantized_products_hold_at_extreme_magnitudes(cpu, size):
     assert_close(result / size, x @ values.T, atol=2e-3)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_products_that_span_several_cache_blocks_are_right_and_invariant(cpu, dtype):
-    x, w = (cpu.factory.from_numpy(normal(shape), dtype) for shape in ((150, 3077), (131, 3077)))
+@pytest.mark.parametrize(
+    ("dtype", "depth"), [("float32", 3077), ("float32", 1201), ("float32", 300), ("bfloat16", 1201)]
+)
+def test_products_that_span_several_cache_blocks_are_right_and_invariant(cpu, dtype, depth):
+    x, w = (cpu.factory.from_numpy(normal((rows, depth)), dtype) for rows in (150, 131))
     exact = x.to_numpy().astype(np.float64) @ w.to_numpy().astype(np.float64).T
     whole = cpu.ops.linear(x, w).to_numpy()
     assert_close(whole, exact, atol=1e-3)
@@ -85,6 +87,7 @@ def test_transposes_are_right_past_one_block(cpu):
     a, b = normal((3, 150, 77)), normal((77, 150))
     x, y = cpu.ops.transpose(cpu.factory.from_numpy(a)), cpu.factory.from_numpy(b)
     np.testing.assert_array_equal(x + y, a.swapaxes(1, 2) + b)
+    np.testing.assert_array_equal(x - x[::-1], (a - a[::-1]).swapaxes(1, 2))
     np.testing.assert_array_equal(x.to_dtype("int8"), a.swapaxes(1, 2).astype(np.int8))
 
 

@@ -5,6 +5,7 @@ large vocabulary.
 """
 
 import struct
+import time
 from io import BufferedReader
 from typing import Any
 
@@ -141,7 +142,9 @@ class _Parser:
             struct.calcsize(self._size_code),
         )
         at, end, strings = self._at, self._end, []
-        for _ in range(count):
+        for number in range(count):
+            if number % 4096 == 4095:
+                time.sleep(0)  # Refilling the buffer restarts the event loop's wait for the GIL.
             length = from_bytes(read(width), "little")
             at += width + length
             if at > end:

@@ -11,7 +11,7 @@ from treadle.cpu.vector import LANES
 from treadle.layout import QuantLayout, indexed, reshaped
 from treadle_interfaces import DataType
 
-_SHORT_ROWS = 2048
+_SHORT_ROWS = 1536
 
 
 def _flattened(plan: Plan, x: Ref) -> Ref:

@@ -13,6 +13,7 @@ from treadle.cpu.vector import (
     exp,
     first_lanes,
     fma,
+    halves,
     load,
     load_row,
     maximum,
@@ -21,6 +22,7 @@ from treadle.cpu.vector import (
     routine,
     sqrt,
     store,
+    store_tile,
     to,
     total,
     where,
@@ -94,15 +96,23 @@ def softmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> Non
     for row in part(split, chunk):
         source, target = row_of(x, row), out + row * n
         peak = maximum(row_peak(source, n)[0], LOWEST)
-        sums = zeros("float64")
-        for i in range(0, n, LANES):
-            prefetch(source + (x.stride + i))
+        sums, whole = zeros("float64"), n - n % STRETCH
+        for i in range(0, whole, STRETCH):
+            prefetch_rows(source + (x.stride + i), UNROLL, LANES)
+            values = exp(load_row(source + i, UNROLL) - peak)
+            store_tile(target + i, values, 0)
+            pairs = halves(values, 0) + halves(values, 1)
+            sums += widest(halves(pairs, 0) + halves(pairs, 1))
+        for i in range(whole, n, LANES):
             value = exp(where(first_lanes(n - i), load(source + i, n - i), -inf) - peak)
             store(target + i, value, n - i)
             sums += widest(value)
         mass = total(sums)
         scale = 0.0 if mass == 0 else 1 / mass
-        for i in range(0, n, LANES):
+        for i in range(0, whole, STRETCH):
+            prefetch_rows(target + (n + i), UNROLL, LANES)
+            store_tile(target + i, load_row(target + i, UNROLL) * scale, 0)
+        for i in range(whole, n, LANES):
             store(target + i, load(target + i, n - i) * scale, n - i)
 
 

@@ -157,7 +157,9 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: boo
     if rows > (8 if ROOMY and turned else 4):
         shape = ROWS, COLUMNS, DEPTH
     elif turned:  # Short slabs keep fetching and arithmetic overlapped.
-        shape = (1, 2, 16) if rows == 1 else (4 if rows <= 4 else 8, 2, 64)
+        shape = (
+            (1, 2 if a.shape[-1] < 1024 else 1, 16) if rows == 1 else (4 if rows <= 4 else 8, 2, 64)
+        )
     else:
         shape = 1 if rows == 1 else 4, COLUMNS, DEPTH
     tile = Slabs(*shape, 1 + paired, turned, few=rows <= shape[0] != ROWS)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from math import inf, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,17 +16,22 @@ from treadle.cpu.vector import (
     Tile,
     flipped,
     gather,
+    load,
     load_tile,
     minimum,
     primitive,
     routine,
     saturated,
     scatter,
+    stack,
     store,
     store_tile,
 )
 from treadle.layout import Shape, merged_axes, reshaped
 from treadle_interfaces import DataType, Scalar
+
+_BLOCK_SIDE = 64
+_BLOCK_AREA = _BLOCK_SIDE**2
 
 
 class Plane(NamedTuple):
@@ -154,11 +159,24 @@ def transpose_block(
                     store(end + row * target_stride, saturated(end, values), width - left)
 
 
-def transpose_blocks(chunk: int, split: Split, blocks: Blocks, out: Plane, x: Plane) -> None:
+def transpose_blocks(
+    chunk: int, split: Split, blocks: Blocks, formula: Any, out: Plane, a: Plane, b: Any
+) -> None:
+    """For inputs that lie the other way. Two are combined as they lie, and then turned."""
+    combined = stack("float32", _BLOCK_AREA)
     for item in part(split, chunk):
         matrix, top, left, height, width = _block(blocks, item)
-        source, target = corner(x, matrix, top, left), corner(out, matrix, top, left)
-        transpose_block(source, x.column, target, out.row, height, width)
+        first, target = corner(a, matrix, top, left), corner(out, matrix, top, left)
+        if b is None:
+            transpose_block(first, a.column, target, out.row, height, width)
+        else:
+            second = corner(b, matrix, top, left)
+            for column in range(width):
+                for i in range(0, height, LANES):
+                    x = load(first + (column * a.column + i), height - i)
+                    y = load(second + (column * b.column + i), height - i)
+                    store(combined + (column * _BLOCK_SIDE + i), formula(x, y))
+            transpose_block(combined, _BLOCK_SIDE, target, out.row, height, width)
 
 
 @primitive
@@ -195,22 +213,13 @@ def elementwise(
     rows, row_strides = axes.pop() if axes else unit
     flippable = min(rows, columns) >= LANES and column_strides[0] == 1
     transposed = [at for at in crossing if flippable and row_strides[at] == 1]
-    if transposed and formula is not same:  # Turning it first is quicker than gathering it.
-        first = refs[transposed[0]].layout.broadcast(out.shape)
-        if len(transposed) > 1 and len({ref.strides for ref in refs[1:]}) == 1:
-            # Every input lies the other way, so compute that way and turn only the result.
-            order = sorted(range(first.ndim), key=lambda axis: -abs(first.strides[axis]) or -inf)
-            result = plan.scratch(first.permuted(order).shape, out.dtype)
-            turned = (
-                ref.viewed(ref.layout.broadcast(out.shape).permuted(order)) for ref in refs[1:]
-            )
-            elementwise(plan, formula, result, *turned, cost=cost)
-            back = result.layout.permuted(map(order.index, range(first.ndim)))
-            return elementwise(plan, same, out, result.viewed(back))
-        refs[transposed[0]] = copied(plan, refs[transposed[0]].viewed(first))
+    fused = len(transposed) == len(inputs) == 2 and out.dtype.is_float
+    if transposed and not fused and formula is not same:  # Turning beats gathering.
+        whole = refs[transposed[0]]
+        refs[transposed[0]] = copied(plan, whole.viewed(whole.layout.broadcast(out.shape)))
         return elementwise(plan, formula, *refs, cost=cost)
-    width = min(columns, 64 if crossing and rows > 1 else 4096)
-    height = min(rows, 4096 // width)
+    width = min(columns, _BLOCK_SIDE if crossing and rows > 1 else _BLOCK_AREA)
+    height = min(rows, _BLOCK_SIDE if transposed else _BLOCK_AREA // width)
     across = -(-columns // width)
     blocks = Blocks(rows, columns, height, width, across, across * -(-rows // height))
     planes = [
@@ -220,7 +229,15 @@ def elementwise(
     items = blocks.total * prod(size for size, _ in axes)
     nanoseconds = 20 + height * (2 + width * (cost + 0.5 * len(crossing)))
     if transposed:
-        return plan.over(transpose_blocks, items, nanoseconds / 2, blocks, *planes)
+        return plan.over(
+            transpose_blocks,
+            items,
+            nanoseconds / 2,
+            blocks,
+            formula,
+            *planes,
+            *[None] * (not fused),
+        )
     steps = Steps(tuple(stride if stride in (0, 1) else None for stride in column_strides))
     unused = [planes[0]] * (4 - len(planes))  # `steps` says how many there really are.
     return plan.over(apply_formula, items, nanoseconds, blocks, formula, steps, *planes, *unused)
