@@ -22,6 +22,8 @@ def best_seen(
                     row.nbytes / seconds for who, seconds in row.seconds.items() if who != PROBE
                 ]
         peaks["memory"] = max([peaks["memory"], *rates])
+        if suite == "avx2":  # Narrow codes add up in 16 bits there, which the probe's do not.
+            peaks["int8"] = max(peaks["int8"], *(r.operations / r.seconds[OURS] for r in rows))
     return peaks
 
 
