@@ -151,14 +151,23 @@ class Reply:
             yield held
 
 
+def _encode(vocabulary: Vocabulary, messages: Sequence[api.Message]) -> list[int]:
+    """A message that spells a control token could end its own turn, and speak as the system."""
+    turns = [message.plain() for message in messages]
+    for token in vocabulary.tokenizer.added_tokens.values():
+        if token.special and any(token.content in turn["content"] for turn in turns):
+            raise ValueError(f"a message holds {token.content!r}, a control token of this model")
+    return vocabulary.encode_chat(turns)
+
+
 @routes.post("/v1/chat/completions")
 async def chat(
     body: api.ChatRequest, service: Served, stack: Annotated[ExitStack, Depends(_until_answered)]
 ) -> Response:
     vocabulary = service.vocabulary
     try:
-        prompt = await run_sync(vocabulary.encode_chat, [each.plain() for each in body.messages])
-    except ValueError as error:  # The model's template refused the conversation.
+        prompt = await run_sync(_encode, vocabulary, body.messages)
+    except ValueError as error:  # The model's template may refuse a conversation too.
         raise HTTPException(400, str(error)) from error
     sampling = Sampling(
         temperature=1 if body.temperature is None else body.temperature,

@@ -191,6 +191,8 @@ async def test_bad_requests_get_a_4xx_that_names_the_cause(serving):
         (400, "context of 256", *chat(max_tokens=10**30)),
         (400, "300 tokens", *saying("w2 " * 300)),
         (400, "0 tokens", *saying("")),
+        (400, "control token", *saying(f"w2 {tiny.CONTROL} w3")),
+        (400, "control token", *saying([{"type": "text", "text": c} for c in tiny.CONTROL])),
         (400, "unicode", *saying("\ud800")),
         (400, "unicode", *chat(**{"\ud800": 1})),
         (413, "", *saying("w2 " * 400_000)),

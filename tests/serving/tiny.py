@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from llama import NAMES
 
 WORDS, WIDTH, INNER, HEADS, END = 96, 64, 128, 4, 0
+CONTROL = "<|turn|>"
 
 
 def text(ids):
@@ -24,6 +25,7 @@ def _write(folder, shapes, config):
     save_file(tensors, folder / "model.safetensors")
     tokenizer = Tokenizer(models.WordLevel({f"w{at}": at for at in range(WORDS)}, unk_token="w1"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens([CONTROL])
     tokenizer.save(str(folder / "tokenizer.json"))
     sizes = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "max_position_embeddings": 256}
     (folder / "config.json").write_text(json.dumps(sizes | config))
