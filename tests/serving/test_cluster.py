@@ -194,6 +194,13 @@ anyio.run(main)
     assert await scheduler.run(where) == "t4"
 
 
+async def test_a_worker_that_a_private_ray_has_no_room_for_is_refused(scheduler):
+    with pytest.raises(treadle.BackendUnavailableError, match=r"need 3\.5 CPUs, but .* has 3\."):
+        async with start_workers([WorkerSpec(cpus=3)]):
+            pass
+    assert await scheduler.run(where) == "t4"
+
+
 async def test_workers_serve_trio_too(workers):
     async def main():
         async with start_workers([mock_gpu("l4")]) as own, Scheduler(own) as scheduler:
@@ -221,3 +228,36 @@ async def test_a_model_too_large_for_one_worker_gives_the_same_tokens_split(work
         with pytest.raises(RuntimeError, match="lost its cache"):
             await anext(tokens)
         assert await collect(model.stream(prompts[0])) == expected[0]
+
+
+async def test_ray_lasts_until_the_last_block_ends_and_never_starts_by_itself():
+    code = """
+from unittest.mock import patch
+import anyio, pytest, ray
+from treadle.serving import Scheduler
+from treadle.serving.cluster import WorkerSpec, start_workers
+from treadle_testkit import MockBackend
+async def first(started, leave, left):
+    async with start_workers(specs):
+        started.set()
+        await leave.wait()
+    left.set()
+async def main():
+    started, leave, left = anyio.Event(), anyio.Event(), anyio.Event()
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(first, started, leave, left)
+        await started.wait()
+        with patch("ray.init", side_effect=AssertionError("Ray started by itself")):
+            async with start_workers(specs) as workers:
+                leave.set()
+                await left.wait()
+                assert await Scheduler(workers).run(lambda _: 7) == 7
+            await workers[0].stop()
+            with pytest.raises(ray.exceptions.RaySystemError, match="not been started"):
+                ray.put(1)
+    assert not ray.is_initialized()
+specs = [WorkerSpec("mock", 0.25, factory=MockBackend)]
+anyio.run(main)
+"""
+    done = await anyio.run_process([sys.executable, "-c", code], check=False)
+    assert done.returncode == 0, done.stderr.decode()

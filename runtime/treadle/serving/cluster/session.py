@@ -7,9 +7,11 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from itertools import chain
 from unittest.mock import patch
 
 import ray
+from ray._private import auto_init_hook
 
 from treadle import jobs
 from treadle.serving.cluster.actor import WorkerSpec, create_actor
@@ -17,6 +19,55 @@ from treadle.serving.cluster.worker import RayWorker
 from treadle.serving.errors import require_positive
 from treadle.serving.tasks import background
 from treadle.serving.workers import Worker
+from treadle_interfaces import BackendUnavailableError
+
+
+class _Membership:
+    """A process has one Ray, which its blocks share. The methods run on `host`, so in turn."""
+
+    def __init__(self) -> None:
+        self.host = jobs.Worker("treadle-ray")
+        self._blocks: dict[object, Sequence[WorkerSpec]] = {}
+        self._ours = self._private = False
+
+    def join(self, block: object, specs: Sequence[WorkerSpec], address: str | None) -> None:
+        # Or any call after Ray has stopped would start a default one, which probes the network.
+        # The switch is read first, so that a release that renames it is an error.
+        if auto_init_hook.enable_auto_connect:
+            auto_init_hook.enable_auto_connect = False
+        self._blocks[block] = specs
+        # Linux ends Ray's processes when the thread that started them ends, so this one stays.
+        self.host.linger(True)
+        if not ray.is_initialized():
+            self._ours, self._private = True, not address
+            if address:
+                ray.init(address)
+            else:
+                _go_private(specs)
+        elif self._private:
+            self._require_room()
+
+    def _require_room(self) -> None:
+        """A private Ray never grows, so a worker that does not fit would be waited for in vain."""
+        specs, held = list(chain(*self._blocks.values())), ray.cluster_resources()
+        wanted = {"CPU": math.fsum(s.cpus for s in specs), "GPU": math.fsum(s.gpus for s in specs)}
+        for kind, amount in wanted.items():
+            if amount > held.get(kind, 0):
+                raise BackendUnavailableError(
+                    f"start_workers: the open blocks need {amount:g} {kind}s, but the private Ray "
+                    f"has {held.get(kind, 0):g}. Start all the workers in one call"
+                )
+
+    def leave(self, block: object) -> None:
+        self._blocks.pop(block, None)
+        if not self._blocks:
+            self.host.linger(False)
+            ours, self._ours, self._private = self._ours, False, False
+            if ours:
+                ray.shutdown(wait_for_processes=True)
+
+
+_membership = _Membership()
 
 
 @asynccontextmanager
@@ -27,17 +78,14 @@ async def start_workers(
 
     They run on the Ray that this process has joined, if any, or else on the one at `address`, or
     else on a private one. A cluster that lacks the CPUs or GPUs is waited for, as it may scale up.
+    A Ray that a block started or joined is left when the last open block ends. From the first call
+    on, Ray no longer starts by itself in this process: a call with no Ray running raises.
     """
     require_positive("start_workers", workers=len(specs))
     async with AsyncExitStack() as stack:
-        # Linux ends Ray's processes when the thread that started them ends, so this one stays.
-        host = jobs.Worker("treadle-ray")
-        host.linger(True)
-        stack.callback(host.linger, False)
-        if not ray.is_initialized():
-            leave = partial(ray.shutdown, wait_for_processes=True)
-            stack.push_async_callback(host.call, leave, cancellable=False)
-            await host.call(partial(ray.init, address) if address else partial(_go_private, specs))
+        host, leave = _membership.host, partial(_membership.leave, stack)
+        stack.push_async_callback(host.call, leave, cancellable=False)
+        await host.call(partial(_membership.join, stack, specs, address))
         workers = []
         for at, spec in enumerate(specs):
             actor = await host.call(partial(create_actor, spec))

@@ -80,10 +80,11 @@ class RayWorker(Worker):
             self._announce(None, restarting=False)
 
     async def stop(self) -> None:
-        """Nothing calls Ray after this. A call after `ray.shutdown` would start a default Ray."""
+        """Nothing calls Ray after this."""
         self._announce("it has been stopped", restarting=False)
         self._courier.linger(False)
-        ray.kill(self._actor)
+        if ray.is_initialized():
+            ray.kill(self._actor)
         await self._courier.call(lambda: None, cancellable=False)
 
     async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
