@@ -195,7 +195,7 @@ class Factory:
         for start in range(0, layout.size, _RANDOM_BATCH):
             current.job.checkpoint()
             part = flat[start : start + _RANDOM_BATCH]
-            with dispatcher.watching():
+            with dispatcher.watching(), np.errstate(all="ignore"):
                 dispatcher.engine.upload(part, draw(generator, part.size))
         return flat.alias(layout)
 
@@ -221,15 +221,26 @@ class Factory:
         return cache
 
 
+def _is_finite(value: Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:
+        return False
+
+
 def _finite(op: str, **numbers: Any) -> list[float]:
     for name, value in numbers.items():
-        if not isinstance(value, Real) or not math.isfinite(value):
+        if not isinstance(value, Real) or not _is_finite(value):
             raise InvalidArgumentError(f"{op}: {name} must be a number, and finite, got {value!r}")
     return [float(value) for value in numbers.values()]
 
 
 def _layout(op: str, shape: ShapeLike, dtype: DTypeLike) -> Layout:
-    return dense(integers(op, "shape", shape), DataType.parse(dtype))
+    sizes = integers(op, "shape", shape)
+    try:
+        return dense(sizes, DataType.parse(dtype))
+    except InvalidArgumentError as error:
+        raise type(error)(f"{op}: {error}") from None
 
 
 def _float_layout(op: str, shape: ShapeLike, dtype: DTypeLike) -> Layout:

@@ -88,7 +88,9 @@ def as_array(op: str, data: ArrayLike, dtype: DTypeLike | None) -> tuple[NDArray
     target = DataType.parse(dtype)
     if target.is_integer and array.size and not np.can_cast(array.dtype, target.numpy):
         bounds = np.iinfo(target.numpy)
-        for extreme in array.min().item(), array.max().item():
+        # A broadcast array may show far more values than memory holds, so skip its repeats.
+        stored = array[(*(slice(None) if stride else 0 for stride in array.strides), ...)]
+        for extreme in stored.min().item(), stored.max().item():
             if not bounds.min - 1 < extreme < bounds.max + 1:
                 raise InvalidArgumentError(f"{op}: {extreme} does not fit {target}")
     return array, target

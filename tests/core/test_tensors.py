@@ -86,6 +86,11 @@ def test_misuse_raises_a_treadle_error_that_is_also_a_built_in(mock_backend, mis
     [
         (lambda f: f.zeros((2**40, 2**40)), "more than 2\\*\\*59"),
         (lambda f: f.zeros(2**45), "the limit is"),
+        (lambda f: f.empty(-1), "^empty: .* negative size"),
+        (lambda f: f.kv_cache(2**40, 2**40, 1, 1), "^kv_cache: .* more than"),
+        (lambda f: f.from_numpy(np.broadcast_to(1, 2**50), "int8"), "needs 1024 TiB"),
+        (lambda f: f.from_numpy(np.broadcast_to([1, 300], (2**50, 2)), "int8"), "300 does not fit"),
+        (lambda f: f.uniform(1, 0, 10**400), "high must be a number, and finite"),
         (lambda f: f.zeros("3"), "must hold integers"),
         (lambda f: f.full(1, 300, "uint8"), "uint8 cannot hold"),
         (lambda f: f.from_numpy([[1], [1, 2]]), "not an array"),
@@ -114,6 +119,16 @@ def test_the_factory_names_what_is_wrong(mock_backend, make, message):
 def test_uniform_stays_inside_its_interval_after_rounding(mock_backend):
     values = mock_backend.factory.uniform(5000, 0.1, 1, seed=0, dtype="bfloat16").tolist()
     assert 0.1 <= min(values) < max(values) < 1
+
+
+def test_normal_overflows_to_infinity_without_a_warning(mock_backend):
+    assert mock_backend.factory.normal(2, mean=1e300, seed=0).tolist() == [np.inf, np.inf]
+
+
+def test_a_broadcast_that_is_too_large_is_not_called_a_mismatch(host_backend):
+    row = host_backend.factory.from_dlpack(np.broadcast_to(np.float32(1), 2**40))
+    with pytest.raises(treadle.ShapeError, match=r"^add: .* more than 2\*\*59"):
+        row + row[:, None]
 
 
 def test_an_error_gives_the_op_the_rule_and_the_shapes(mock_backend):

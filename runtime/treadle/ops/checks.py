@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -77,10 +78,11 @@ def same_dtype(**operands: Layout) -> DataType:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    """NumPy's own function reports a result that is too large as a mismatch."""
+    axes = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]
+    if any(len(sizes) > 1 for sizes in axes):
+        raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+    return tuple(max(sizes, default=1) for sizes in reversed(axes))
 
 
 def axis(value: Any, shape: Shape, extra: int = 0) -> int:
