@@ -42,6 +42,12 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def default_quantization(path: Path) -> str:
+    """A GGUF runs as its author made it, whether it is named by its file or by its folder."""
+    files = path.iterdir() if path.is_dir() else [path]
+    return "q8_0" if any(".safetensors" in file.suffixes for file in files) else "none"
+
+
 def show_progress(progress: treadle.LoadProgress) -> None:
     if sys.stderr.isatty():
         print(f"{progress.done / progress.total:.0%}", end="\r", file=sys.stderr)
@@ -94,9 +100,7 @@ def main() -> None:
     log.setLevel(logging.INFO)
     try:
         path = locate(options.model)
-        anyio.run(
-            generate, options, path, options.quantize or ("q8_0" if path.is_dir() else "none")
-        )
+        anyio.run(generate, options, path, options.quantize or default_quantization(path))
     except (BrokenPipeError, KeyboardInterrupt):
         sys.exit(130)
     except (treadle.TreadleError, ValueError, OSError) as error:

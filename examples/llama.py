@@ -126,10 +126,14 @@ class Llama:
             if "general.architecture" in metadata:
                 stretch = backend.weights.get(f"{prefix}rope_freqs.weight")
                 return cls(backend, Config.from_gguf(metadata, stretch), prefix)
-            settings = json.loads((path / "config.json").read_bytes())
+            folder = path if path.is_dir() else path.parent
+            settings = json.loads((folder / "config.json").read_bytes())
             return cls(backend, Config.from_hugging_face(settings), prefix)
 
-        model: Self = await backend.run(build)
+        try:
+            model: Self = await backend.run(build)
+        except KeyError as missing:
+            raise ValueError(f"the settings of {path} lack {missing}") from None
         model.metadata = metadata
         return model
 

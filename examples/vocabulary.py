@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from jinja2 import Template
+from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, CompiledTokenizer, Regex, Tokenizer, decoders, models
 from tokenizers import pre_tokenizers as splitters
@@ -47,7 +47,10 @@ class Vocabulary:
     """What goes before a raw prompt, where the tokenizer does not add it."""
 
     @classmethod
-    def from_folder(cls, folder: Path) -> Self:
+    def from_folder(cls, path: Path) -> Self:
+        """`path` is the folder, or a weight file in it."""
+        folder = path if path.is_dir() else path.parent
+
         def settings(name: str) -> Any:
             return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
 
@@ -100,11 +103,16 @@ class Vocabulary:
         return cls(tokenizer.compile(), template, special, frozenset(stops), opening)
 
     def encode(self, text: str) -> list[int]:
-        return [*self.opening, *self.tokenizer.encode(text).ids]
+        return [*self.opening, *self.tokenizer.encode(_checked(text)).ids]
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        text = self._compiled.render(messages=messages, add_generation_prompt=True, **self.special)
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+        try:
+            text = self._compiled.render(
+                self.special, messages=messages, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise ValueError(f"this model's chat template failed: {error}") from error
+        return self.tokenizer.encode(_checked(text), add_special_tokens=False).ids
 
     @cached_property
     def _compiled(self) -> Template:
@@ -116,6 +124,14 @@ class Vocabulary:
         )
         helpers = {"raise_exception": _refuse, "strftime_now": lambda f: datetime.now().strftime(f)}
         return jinja.from_string(self.template, helpers)
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"the text holds {text[error.start]!r}, which is not UTF-8") from None
+    return text
 
 
 def _refuse(message: str) -> NoReturn:

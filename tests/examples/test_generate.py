@@ -8,8 +8,10 @@ from pathlib import Path
 import anyio
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import treadle
+from generate import default_quantization
 from hub import DEFAULT_MODEL, locate
 from llama import Config, Conversation, Llama
 from vocabulary import Vocabulary
@@ -76,6 +78,38 @@ def test_a_missing_model_is_one_clear_line(tmp_path):
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr.startswith("error: ")
     assert done.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(("name", "expected"), [("m.gguf", "none"), ("m.safetensors", "q8_0")])
+def test_a_file_and_its_folder_are_quantized_alike(tmp_path, name, expected):
+    (tmp_path / name).touch()
+    assert default_quantization(tmp_path) == default_quantization(tmp_path / name) == expected
+
+
+@pytest.mark.exhaustive
+def test_a_safetensors_file_is_read_with_the_files_beside_it():
+    model = locate(DEFAULT_MODEL) / "model.safetensors"
+    done = generate("What is the capital of France?", "--max-tokens", "7", "--model", model)
+    assert done.stdout == "The capital of France is Paris.\n"
+
+
+def test_an_incomplete_model_is_told_what_it_lacks(mock_backend, tmp_path):
+    save_file({"w": np.ones(1, np.float32)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(ValueError, match="lack 'num_attention_heads'"):
+        anyio.run(Llama.load, mock_backend, tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "message"),
+    [("{% if %}", "a", "template failed"), ("{{ messages[0].content }}", "\udcff", "not UTF-8")],
+)
+def test_a_prompt_that_cannot_be_encoded_is_a_value_error(template, text, message):
+    fields = {"model": "gpt2", "tokens": list(map(chr, range(33, 324))), "merges": []}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    vocabulary = Vocabulary.from_gguf(metadata | {"tokenizer.chat_template": template})
+    with pytest.raises(ValueError, match=message):
+        vocabulary.encode_chat([{"role": "user", "content": text}])
 
 
 def test_llama3_scaling_stretches_only_slow_rotations():
