@@ -11,6 +11,10 @@ import treadle
 from treadle import DataType
 from treadle.backend import Backend
 from treadle.cpu.backend import CpuEngine
+from treadle.cpu.kernels import lower
+from treadle.cpu.team import STEP_CHUNKS
+from treadle.layout import dense
+from treadle.ops import PUBLIC
 from treadle_testkit import assert_close, random_quantized
 
 normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
@@ -128,6 +132,12 @@ def test_a_graph_shares_a_rounding_only_while_it_is_valid(cpu):
         graph = anyio.run(cpu.capture, layers, x)
         for replayed, eager in zip(graph(x), layers(x), strict=True):
             np.testing.assert_array_equal(replayed, eager)
+
+
+def test_batched_decoding_can_be_cancelled_and_shared_between_sequences():
+    q, keys = dense((64, 8, 1, 128), DataType.FLOAT32), dense((64, 1, 16384, 128), DataType.FLOAT32)
+    plan = lower(PUBLIC["attention"].check(q, keys, keys, None, False, None), threads=2)
+    assert plan.steps[-1].cells[STEP_CHUNKS] == 64
 
 
 def test_threads_never_pass_the_quota():

@@ -270,8 +270,8 @@ def _plan_attention(
     height = -(-group // -(-group // MOST_ROWS)) if decoding else MOST_ROWS
     items, unit = cache.heads * rows, group if decoding else height
     each = unit * plan.share(-(-items // unit), unit * (100 + 0.02 * cache.dim * paging.capacity))
-    if source is not None:
-        each = aligned(each, rows)
+    if source is not None:  # Each tile stages its keys anew, so keep a sequence's rows together.
+        each = aligned(each, rows // paging.table_rows)
     chunks = -(-items // each)
     if source is not None:
         cache = cache._replace(
