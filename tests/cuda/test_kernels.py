@@ -110,6 +110,29 @@ async def test_padded_keys_may_hold_nan(backend):
     assert backend.ops.attention(q, kv, kv, make([True, True, False])).tolist() == [[[[2], [2]]]]
 
 
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("hiding", ["causal", "mask", "paged"])
+async def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(
+    backend, hiding, bad
+):
+    make, ops, length = backend.factory.from_numpy, backend.ops, 6
+    q, k, v = normal(length, 2, 20), normal(length, 1, 20), normal(length, 1, 20, seed=1)
+    v[4, 0, 3] = bad
+    if hiding == "paged":
+        cache = backend.factory.kv_cache(2, 4, 1, 20)
+        places = make([[1, 0]]), make([0] * length), make(np.arange(length))
+        ops.write_kv(cache, make(k), make(v), *places)
+        got = ops.paged_attention(make(q), cache, *places).to_numpy()
+    else:
+        rule = {"causal": True} if hiding == "causal" else {"mask": make(np.tri(length) > 0)}
+        operands = (make(each.swapaxes(0, 1)[None]) for each in (q, k, v))
+        got = ops.attention(*operands, **rule).to_numpy()[0].swapaxes(0, 1)
+    expected = np.array([attend(q[at], k[: at + 1], v[: at + 1]) for at in range(length)])
+    finite = np.isfinite(expected)
+    assert np.array_equal(np.isfinite(got), finite)
+    np.testing.assert_allclose(got[finite], expected[finite], atol=1e-5)
+
+
 async def test_a_head_that_is_too_wide_is_refused(backend):
     x = backend.factory.ones((1, 1, 1, 257))
     with pytest.raises(UnsupportedError, match="up to 256"):

@@ -20,6 +20,7 @@ from treadle.layout import indexed
 from treadle_interfaces import UnsupportedError
 
 MAX_DIM = 256
+SLICE = tl.constexpr(16)
 _TURNS_PER_RADIAN = tl.constexpr(1 / math.tau)
 
 
@@ -86,6 +87,21 @@ def attend(state, q, k, v, visible, scale):
 
 
 @triton.jit
+def has_nan(mixed):
+    """In a product of tiles, a value that is not finite also spoils the rows that give it no
+    weight. That is rare, so such a tile is mixed again with `contribution`: a key at a time, and
+    `SLICE` features at a time, since more would not fit in the registers."""
+    return tl.max((mixed != mixed).to(tl.int32)) != 0
+
+
+@triton.jit
+def contribution(q, k, v, visible, peak, scale):
+    """What one key adds to the weighted sum of values."""
+    score = row_max(_scores(q, tl.broadcast_to(k.to(q.dtype), (16, k.shape[1]))))
+    return tl.where(visible, tl.exp2(score * scale - finite_base(peak)) * v, 0)
+
+
+@triton.jit
 def flash_attention(
     out,
     q,
@@ -125,7 +141,24 @@ def flash_attention(
         index, present = (batch, kv_head, key[:, None], d), wanted[:, None] & (d < dim)
         block = load_as(k, index, present, OPERAND), load_as(v, index, present, OPERAND)
         state = attend(state, asked, *block, visible, scale)
-    store(out, own, normalized(state[2], state[1]), live)
+    peak, total, mixed = state
+    store(out, own, normalized(mixed, total), live)
+    if (CAUSAL or mask is not None) and has_nan(mixed):
+        tl.debug_barrier()
+        for left in range(0, dim, SLICE):
+            some = left + tl.arange(0, SLICE)[None, :]
+            again = tl.zeros((ROWS, SLICE), tl.float32)
+            for one in tl.range(tl.max(seen), num_stages=1):
+                sees = (one < seen) & (query < queries)
+                if key_mask is not None:
+                    sees &= load(key_mask, (batch, one), True) != 0
+                if mask is not None:
+                    sees &= load(mask, (batch, head, query, one), sees) != 0
+                its_k = load(k, (batch, kv_head, one, d), d < dim)
+                its_v = load(v, (batch, kv_head, one, some), some < dim)
+                again += contribution(asked, its_k, its_v, sees, peak, scale)
+            inside = (query < queries) & (some < dim)
+            store(out, (batch, head, query, some), normalized(again, total), inside)
 
 
 def tiling(plan: Plan, rows: int, *operands: Ref) -> dict[str, Any]:

@@ -8,7 +8,15 @@ import triton
 import triton.language as tl
 
 from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel, within
-from treadle.cuda.kernels.attention import attend, binary_scale, no_keys_yet, tiling
+from treadle.cuda.kernels.attention import (
+    SLICE,
+    attend,
+    binary_scale,
+    contribution,
+    has_nan,
+    no_keys_yet,
+    tiling,
+)
 from treadle.cuda.kernels.rows import finite_base, normalized
 from treadle.cuda.plan import Plan, Ref, cdiv, power_of_two, varying
 from treadle.layout import dense
@@ -119,6 +127,18 @@ def paged_flash_attention(
         state = attend(state, asked, k, v, key[None, :] < seen, scale)
     peak, total, mixed = state
     store(out, (token, head, part, d), normalized(mixed, total), mine & (d < dim))
+    if has_nan(mixed):
+        tl.debug_barrier()
+        for left in range(0, dim, SLICE):
+            some = left + tl.arange(0, SLICE)[None, :]
+            again = tl.zeros((ROWS, SLICE), tl.float32)
+            for one in tl.range(first, end, num_stages=1):
+                home = _page(paging, sequence, one // PAGE, True)
+                real = (home >= 0) & (home < paging.page_end)
+                its_k = load(cache, (0, home, kv_head, one % PAGE, d), real & (d < dim))
+                its_v = load(cache, (1, home, kv_head, one % PAGE, some), real & (some < dim))
+                again += contribution(asked, its_k, its_v, one < seen, peak, scale)
+            store(out, (token, head, part, some), normalized(again, total), mine & (some < dim))
     if log_totals is not None:
         store(log_totals, (token, head, part), peak + tl.log2(total), mine)
 
