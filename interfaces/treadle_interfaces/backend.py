@@ -26,6 +26,9 @@ class Graph(Protocol[T_co]):
     def close(self) -> None:
         """Free the graph's memory and the tensors that it holds, once no replay is running."""
 
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
 
 class WeightStore(Protocol):
     """A read-only mapping from names to weights. A name in use is an error unless `replace`."""

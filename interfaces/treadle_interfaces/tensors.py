@@ -46,7 +46,7 @@ class TensorLike(Protocol):
     def narrow(self, axis: int, start: int, length: int) -> TensorLike:
         """A view of `length` entries along one axis."""
 
-    def reshape(self, shape: ShapeLike) -> TensorLike:
+    def reshape(self, shape: ShapeLike, *sizes: int) -> TensorLike:
         """A view where the strides allow one, and otherwise a copy. One size may be -1."""
 
     def __getitem__(self, index: Any) -> TensorLike:

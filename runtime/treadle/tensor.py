@@ -174,8 +174,9 @@ class Tensor(Operand[Layout]):
             )
         return self.alias(*self.layout.narrowed(axis, start, length))
 
-    def reshape(self, shape: ShapeLike) -> Self:
-        layout, shared = reshaped(self.layout, integers("reshape", "shape", shape))
+    def reshape(self, shape: ShapeLike, *sizes: int) -> Self:
+        wanted = integers("reshape", "shape", (shape, *sizes) if sizes else shape)
+        layout, shared = reshaped(self.layout, wanted)
         source: Self = self if shared else self._apply(internal.copy, self.dtype)
         return source.alias(layout)
 

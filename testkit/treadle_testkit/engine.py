@@ -43,8 +43,8 @@ class NumpyEngine(Engine):
     def memory(self) -> tuple[int, int]:
         return self._capabilities.total_memory, self._capabilities.total_memory
 
-    def prepare(self, call: Call) -> Program:
-        return Program(partial(self.run, call))
+    def prepare(self, call: Call) -> Program | None:
+        return Program(partial(self.run, call)) if call.op in KERNELS else None
 
     def run(self, call: Call, operands: Operands, job: Job) -> None:
         args, outputs = call.bind(operands)

@@ -197,3 +197,12 @@ def test_dlpack_refuses_what_it_cannot_carry(host_backend):
     for array in np.ones(1), np.ones(1, ">f4"), misaligned:
         with pytest.raises(treadle.TreadleError):
             host_backend.factory.from_dlpack(array)
+
+
+def test_common_slips_get_a_way_forward(host_backend):
+    x = host_backend.factory.ones(12).reshape(3, 4)
+    assert x.shape == (3, 4)
+    with pytest.raises(treadle.ShapeError, match="transpose it"):
+        host_backend.ops.linear(x, host_backend.factory.ones((4, 5)))
+    with pytest.raises(AttributeError, match=r"no op 'log'.*layer_norm"):
+        host_backend.ops.log(x)

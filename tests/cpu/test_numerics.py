@@ -11,6 +11,7 @@ import treadle
 from treadle import DataType
 from treadle.backend import Backend
 from treadle.cpu.backend import CpuEngine
+from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.kernels import lower
 from treadle.cpu.team import STEP_CHUNKS
 from treadle.layout import dense
@@ -144,3 +145,8 @@ def test_threads_never_pass_the_quota():
     quota = treadle.registry.create("cpu").status().backend_specific["threads"]
     crowded = treadle.registry.create("cpu", threads=4 * quota)
     assert crowded.status().backend_specific["threads"] == quota
+
+
+def test_an_op_with_no_kernel_is_composed_from_others(cpu, monkeypatch):
+    monkeypatch.delitem(LOWERINGS, "silu")
+    assert_close(cpu.ops.silu(cpu.factory.from_numpy([1.0])), [1 / (1 + math.exp(-1))])

@@ -87,7 +87,9 @@ class CpuEngine(Engine):
     def close(self) -> None:
         self._stop_team()
 
-    def prepare(self, call: Call) -> Program:
+    def prepare(self, call: Call) -> Program | None:
+        if call.op not in self._kernels.LOWERINGS:
+            return None
         plan = self._kernels.lower(call, self.threads)
         return Program(self._plans.Executable(plan, self.team), plan.scratch_nbytes)
 

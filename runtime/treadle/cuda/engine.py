@@ -130,9 +130,11 @@ class CudaEngine(Engine):
             return {}
         return {"gpu": session.driver.gpu.name, "kernels_loaded": session.launcher.kernels_loaded}
 
-    def prepare(self, call: Call) -> Program:
-        from treadle.cuda.kernels import plan_call  # This imports Triton.
+    def prepare(self, call: Call) -> Program | None:
+        from treadle.cuda.kernels import PLANNERS, plan_call  # This imports Triton.
 
+        if call.op not in PLANNERS:
+            return None
         return self.session.launcher.program(plan_call(call, self.gpu))
 
     def warm(self, layout: AnyLayout) -> None:

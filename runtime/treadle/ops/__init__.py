@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 from treadle.ops import attention, choice, elementwise, internal, products, rows, shapes
 from treadle.ops.op import Call, Op
@@ -17,6 +17,11 @@ PUBLIC: dict[str, Op] = {
 }
 
 
-def bind_ops(apply: Callable[[Op, tuple[Any, ...]], Any]) -> SimpleNamespace:
+class Ops(SimpleNamespace):
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"there is no op {name!r}. The ops are: {', '.join(sorted(PUBLIC))}")
+
+
+def bind_ops(apply: Callable[[Op, tuple[Any, ...]], Any]) -> Ops:
     """A backend's `ops`."""
-    return SimpleNamespace(**{name: op.function(apply) for name, op in PUBLIC.items()})
+    return Ops(**{name: op.function(apply) for name, op in PUBLIC.items()})

@@ -40,6 +40,7 @@ def linear(x: Any, weight: Any, bias: Any = None, precise: Any = False) -> Call:
         raise ShapeError(
             f"x has {x.shape[-1]} features (shape {x.shape}) "
             f"but the weight expects {inputs} (shape {weight.shape})"
+            + (". A weight is [out, in], so transpose it" if x.shape[-1] == outputs else "")
         )
     if bias is not None:
         checks.shaped("bias", checks.floats("bias", bias), (outputs,), "the weight's rows")

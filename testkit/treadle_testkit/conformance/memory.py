@@ -18,7 +18,7 @@ class MemoryTests(Suite):
     def test_memory_is_counted_while_it_is_held(self, backend: ComputeBackend) -> None:
         before = backend.memory.info()
         assert 0 < before.free <= before.total
-        view = backend.factory.empty(MIB, "uint8")[:1]
+        view = backend.factory.empty(MIB // 4)[:1]
         during = backend.memory.info()
         assert MIB <= during.used - before.used <= 1.25 * MIB
         assert during.pressure == pytest.approx(during.used / during.limit)
@@ -54,7 +54,7 @@ class MemoryTests(Suite):
         self, backend_factory: BackendFactory
     ) -> None:
         def hoard(count: int) -> int:
-            held = [backend.factory.empty(MIB, "uint8") for _ in range(count)]
+            held = [backend.factory.empty(MIB // 4) for _ in range(count)]
             return len(held)
 
         async with backend_factory(memory_limit=8 * MIB) as backend:
@@ -64,7 +64,7 @@ class MemoryTests(Suite):
             assert backend.memory.info().used == used
             assert await backend.run(hoard, 7) == 7
             assert caught.value.limit == 8 * MIB
-            assert backend.factory.empty(7 * MIB, "uint8").size  # Cached buffers give way.
+            assert backend.factory.empty(7 * MIB // 4).size  # Cached buffers give way.
 
     @on_each_loop
     async def test_weights_count_until_removed_or_shut_down(

@@ -21,6 +21,7 @@ from treadle.quant import FORMATS
 from treadle_interfaces import DataType
 
 __all__ = [
+    "LOWERINGS",
     "attention",
     "cache",
     "choice",
