@@ -11,8 +11,8 @@ import treadle
 from treadle import DataType
 from treadle.backend import Backend
 from treadle.cpu.backend import CpuEngine
-from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.kernels import lower
+from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.team import STEP_CHUNKS
 from treadle.layout import dense
 from treadle.ops import PUBLIC
