@@ -155,7 +155,7 @@ class Executable:
     """Steps laid out for native code. Any number of threads may run one at once."""
 
     def __init__(self, plan: Plan, team: Team | None) -> None:
-        self.plan, self._team = plan, team
+        self.plan, self._team = plan, team  # The cells hold their addresses.
         cells = [team.address if team and team.size > 1 else 0, len(plan.steps)]
         cells += [cell for step in plan.steps for cell in step.cells]
         self._cells = struct.pack(f"{len(cells)}q", *cells)
@@ -171,6 +171,14 @@ class Executable:
             raise self.plan.steps[job.cells[FAULT_STEP]].faults[which](value)
 
 
+class _Kept(NamedTuple):
+    """The last prelude of a graph, while neither its input nor its result has been overwritten."""
+
+    name: Hashable
+    source: Any
+    scratch: Any
+
+
 def linked(launches: Sequence[Launch], team: Team) -> Executable:
     """One plan for a whole graph, with every address filled in.
 
@@ -178,23 +186,19 @@ def linked(launches: Sequence[Launch], team: Team) -> Executable:
     that share an input round it once.
     """
     whole = Plan(0, team.size)
-    kept: tuple[Hashable, Any, Any] | None = None  # A prelude's name, its input and its scratch.
+    kept: _Kept | None = None
     for call, program, operands in launches:
         assert isinstance(program.run, Executable)
-        plan, skipped = program.run.plan, 0
-        operands = list(operands)
-        written = operands[len(call.inputs) :]
-        if kept and any(
-            out.buffer in (kept[1].buffer, kept[2].buffer) for out in written[: len(call.outputs)]
-        ):
+        plan, skipped, operands = program.run.plan, 0, list(operands)
+        # A prelude's own scratch is left out: it either stands in for the kept one or replaces it.
+        written = operands[len(call.inputs) : -1 if plan.prelude else None]
+        if kept and any(out.buffer in (kept.source.buffer, kept.scratch.buffer) for out in written):
             kept = None
-        if plan.prelude is not None:
+        if plan.prelude:
             name = plan.prelude[0], operands[0].address, operands[0].layout
-            if kept and kept[0] == name and kept[2].nbytes >= operands[-1].nbytes:
-                operands[-1], skipped = kept[2], plan.prelude[1]
-            kept = name, operands[0], operands[-1]
-        elif kept and program.scratch and written[-1].buffer in (kept[1].buffer, kept[2].buffer):
-            kept = None
+            if kept and kept.name == name and kept.scratch.nbytes >= operands[-1].nbytes:
+                operands[-1], skipped = kept.scratch, plan.prelude[1]
+            kept = _Kept(name, operands[0], operands[-1])
         table = [0, *(operand.address for operand in operands)]
         for step in plan.steps[skipped:]:
             cells = list(step.cells)

@@ -4,21 +4,21 @@ from math import prod
 from typing import Any
 
 from treadle.cpu.kernels import dot_products, panel_products, slab_products
-from treadle.cpu.kernels.strided import contiguous, elementwise, same, with_adjacent_rows, writing
+from treadle.cpu.kernels.strided import (
+    contiguous,
+    elementwise,
+    flattened,
+    same,
+    with_adjacent_rows,
+    writing,
+)
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Ref
 from treadle.cpu.vector import LANES
-from treadle.layout import QuantLayout, indexed, reshaped
+from treadle.layout import QuantLayout, indexed
 from treadle_interfaces import DataType
 
 _SHORT_ROWS = 1536
-
-
-def _flattened(plan: Plan, x: Ref) -> Ref:
-    """With all axes but the last merged."""
-    shape = prod(x.shape[:-1]), x.shape[-1]
-    layout, shared = reshaped(x.layout, shape)
-    return x.viewed(layout) if shared else contiguous(plan, x).reshaped(*shape)
 
 
 def _index(x: Ref, *index: Any) -> Ref:
@@ -54,7 +54,7 @@ def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise:
             # tenth faster on many rows, and on few they keep up only with these weights.
             short = weight.dtype == "float32" and weight.shape[1] <= _SHORT_ROWS
             slabs = short or slab_products.pairs_up(x, weight)
-            _times_rows(plan, sums, _flattened(plan, x), weight, bias, slabs)
+            _times_rows(plan, sums, flattened(plan, x), weight, bias, slabs)
 
 
 @lowers("matmul")
@@ -63,7 +63,7 @@ def matmul(plan: Plan, out: Ref, a: Ref, b: Ref, transpose_b: bool) -> None:
     a = a if len(a.shape) > 1 else _index(a, None)
     b = _index(b, ..., None) if len(b.shape) == 1 else _swapped(b) if transpose_b else b
     if len(b.shape) == 2:
-        a, batch = _flattened(plan, a), ()
+        a, batch = flattened(plan, a), ()
     rows, (depth, columns) = a.shape[-2], b.shape[-2:]
     narrow = columns < LANES // 2 < depth
     with writing(plan, out.reshaped(*batch, rows, columns), DataType.FLOAT32) as sums:

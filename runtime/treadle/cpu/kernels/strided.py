@@ -27,7 +27,7 @@ from treadle.cpu.vector import (
     store,
     store_tile,
 )
-from treadle.layout import Shape, merged_axes, reshaped
+from treadle.layout import merged_axes, reshaped
 from treadle_interfaces import DataType, Scalar
 
 _BLOCK_SIDE = 64
@@ -270,13 +270,17 @@ def row_of(rows: Rows, index: int) -> Any:
     return rows.data + index * rows.stride
 
 
-def as_rows(plan: Plan, x: Ref, dtype: DataType | None = None) -> Rows:
+def flattened(plan: Plan, x: Ref) -> Ref:
     """`x` with all its axes but the last merged, copied if need be."""
-    shape: Shape = prod(x.shape[:-1]), x.shape[-1]
+    shape = prod(x.shape[:-1]), x.shape[-1]
     layout, shared = reshaped(x.layout, shape)
-    if shared and (layout.strides[1] == 1 or shape[1] < 2) and dtype in (None, x.dtype):
-        return Rows(x, layout.strides[0])
-    return Rows(copied(plan, x, dtype), shape[1])
+    return x.viewed(layout) if shared else copied(plan, x).reshaped(*shape)
+
+
+def as_rows(plan: Plan, x: Ref, dtype: DataType | None = None) -> Rows:
+    converted = x if dtype in (None, x.dtype) else copied(plan, x, dtype)
+    matrix = with_adjacent_rows(plan, flattened(plan, converted))
+    return Rows(matrix, matrix.strides[0])
 
 
 def axis_last(x: Ref, axis: int) -> Ref:
