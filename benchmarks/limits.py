@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks.harness import PROBE, PROBE_BYTES, race
 from benchmarks.peers import cpu_backend
 from treadle import ComputeBackend
-from treadle.cpu.plan import Executable, Plan, Ref
+from treadle.cpu.plan import Executable, Plan
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     LANES,
@@ -26,6 +26,7 @@ from treadle.cpu.vector import (
 )
 from treadle.cpu.vector.integers import dot_bytes
 from treadle.jobs import current
+from treadle.planning import Ref
 
 _WORDS, _CHUNK = PROBE_BYTES // 4, 1 << 20
 _REPEATS, _ROWS, _COLUMNS = 1 << 16, 6, 2
@@ -62,7 +63,8 @@ def multiply(chunk: int, values: Pointer, out: Pointer) -> None:
 
 
 def _runner(backend: Any, tensor: Any, kernel: Any, chunks: int, *args: Any) -> Callable[[], None]:
-    plan, source = Plan(1, backend.engine.threads), Ref(1, 0, tensor.layout, tensor.dtype)
+    plan, source = Plan(backend.engine.threads), Ref(1, tensor.layout)
+    plan.scratch_slot = 2
     plan.step(kernel, chunks, *args, source, plan.scratch((chunks, 256), tensor.dtype))
     plan.nanoseconds = 1e9
     operands = tensor, backend.factory.empty(plan.scratch_nbytes, "uint8")

@@ -62,9 +62,6 @@ class TinyEngine(Engine):
             supported_ops=(COMPOSED | VIEWS).union(PRIMITIVES.keys() & PUBLIC),
             total_memory=self.memory()[0],
             architecture="numpy",
-            supports_fp16=True,
-            supports_bf16=True,
-            supports_int8=True,
             supports_flash_attention=True,
             supports_graphs=True,
         )

@@ -1,7 +1,7 @@
 """What a backend can do, what a job needs, and how a backend is doing. All are frozen."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import (
     BaseModel,
@@ -11,6 +11,7 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     PositiveInt,
+    model_validator,
 )
 
 from treadle_interfaces.values import (
@@ -34,6 +35,14 @@ Feature: TypeAlias = Literal[
     "pipeline_parallelism",
 ]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
+
+IMPLIED_FLAGS: tuple[tuple[str, str, frozenset[Any]], ...] = (
+    ("supports_fp16", "supported_dtypes", frozenset({DataType.FLOAT16})),
+    ("supports_bf16", "supported_dtypes", frozenset({DataType.BFLOAT16})),
+    ("supports_int8", "supported_dtypes", frozenset({DataType.INT8})),
+    ("supports_paged_attention", "supported_ops", frozenset({"write_kv", "paged_attention"})),
+)
+"""Each flag, the set that says the same thing, and the members that it stands for."""
 
 _AS_TEXT = PlainSerializer(str, return_type=str, when_used="json")
 _DataType = Annotated[DataType, BeforeValidator(DataType.parse)]
@@ -102,6 +111,13 @@ class BackendCapabilities(_Model):
     supports_custom_kernels: bool = False
     supports_tensor_parallelism: bool = False
     supports_pipeline_parallelism: bool = False
+
+    @model_validator(mode="after")
+    def _imply_flags(self) -> Self:
+        for flag, name, members in IMPLIED_FLAGS:
+            if flag not in self.model_fields_set:
+                object.__setattr__(self, flag, members <= getattr(self, name))
+        return self
 
     def unmet(self, requirements: BackendRequirements) -> list[str]:
         """Every way in which this backend falls short. An empty list means that it fits."""

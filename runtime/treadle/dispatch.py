@@ -34,6 +34,8 @@ from treadle_interfaces import (
 )
 
 _MAX_PREPARED = 8192
+_NOTHING = Program(lambda operands, job: None)
+"""For a call whose outputs are empty. No engine is asked about one."""
 
 
 class Prepared(NamedTuple):
@@ -114,7 +116,7 @@ class Dispatcher(Owner):
                     with self.observed(op.name, job):
                         program.run(operands, job)
                 self.completed += 1
-            else:
+            elif program is not _NOTHING:
                 recorder.record(self, call, program, operands)
         except BaseException as error:
             operands.clear()  # The traceback keeps this frame alive.
@@ -149,7 +151,9 @@ class Dispatcher(Owner):
         call = op.check(*map(_described, args))
         self._check_support(call)
         program, layouts = None, call.outputs
-        if not call.views:
+        if layouts and not any(layout.size for layout in layouts):
+            program = _NOTHING
+        elif not call.views:
             with self.watching():
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)
@@ -242,8 +246,8 @@ class Dispatcher(Owner):
         with self.watching():
             return self.pool.lend(what, size, self, lasting)
 
-    def new_tensor(self, what: str, layout: Layout, lasting: bool = False) -> Tensor:
-        buffer = self.reserve(what, layout, lasting)
+    def new_tensor(self, what: str, layout: Layout) -> Tensor:
+        buffer = self.reserve(what, layout)
         return self.engine.tensor_type(layout, buffer, buffer.block.address)
 
     def overwrite(self, target: Tensor, op: Op, *args: Any) -> None:

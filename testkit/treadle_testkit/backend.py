@@ -137,7 +137,7 @@ class MockBackend(Backend):
         super().__init__(engine, memory_limit)
         self.factory = PoisoningFactory(self.dispatcher)
         if can.supports_custom_kernels:
-            engine.kernels = MockKernels(self.dispatcher, engine.begin)
+            engine.kernels = MockKernels(self.dispatcher, model, engine.begin)
 
 
 class StandIn:

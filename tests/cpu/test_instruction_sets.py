@@ -42,7 +42,7 @@ def name(level):
 def conformance(level, selection):
     isa, _, cpu, features, _ = level
     environment = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features}
-    ask = "import treadle; print(treadle.registry.create('cpu').status().backend_specific)"
+    ask = "import treadle; print(treadle.registry.create('cpu').capabilities().extra)"
     assert f"'{isa}'" in subprocess.check_output(
         [sys.executable, "-c", ask], env=environment, text=True
     )

@@ -145,6 +145,7 @@ def test_threads_never_pass_the_quota():
     quota = treadle.registry.create("cpu").status().backend_specific["threads"]
     crowded = treadle.registry.create("cpu", threads=4 * quota)
     assert crowded.status().backend_specific["threads"] == quota
+    assert crowded.capabilities().extra["threads"] == quota
 
 
 def test_an_op_with_no_kernel_is_composed_from_others(cpu, monkeypatch):

@@ -85,6 +85,7 @@ def test_describing_a_gpu_makes_no_context(install):
     backend = CudaBackend("cuda:2")
     assert backend.capabilities().supported_devices == ("cuda:0", "cuda:2")
     assert (backend.capabilities().architecture, backend.device_name) == ("sm_80", "Stand-in 2")
+    assert backend.capabilities().extra == {"multiprocessors": 4, "shared_memory": 166912}
     assert backend.memory.info().total == machine.memory
     assert not machine.contexts
 

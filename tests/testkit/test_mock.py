@@ -1,3 +1,4 @@
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -260,9 +261,23 @@ class TestCustomKernels:
             kernels.run("scale", self.CONFIG, x[::2])
         with pytest.raises(treadle.InvalidArgumentError, match="2048 threads"):
             kernels.run("scale", treadle.LaunchConfig.for_n_elements(1, 2048), x)
+        with pytest.raises(treadle.InvalidArgumentError, match="the most is 166912"):
+            kernels.run("scale", treadle.LaunchConfig((1, 1, 1), (1, 1, 1), 1 << 20), x)
+        with pytest.raises(treadle.InvalidArgumentError, match="does not fit an int"):
+            kernels.run("scale", self.CONFIG, x, 2**40)
         kernels.unload("scale")
         with pytest.raises(treadle.InvalidArgumentError, match="not among"):
             kernels.run("scale", self.CONFIG, x)
+
+
+def test_attention_never_holds_all_the_scores_in_host_memory(mock_backend):
+    x = mock_backend.factory.ones((1, 1, 4096, 4))
+    tracemalloc.start()
+    try:
+        mock_backend.ops.attention(x, x, x)
+        assert tracemalloc.get_traced_memory()[1] < 4 * 4096**2 / 4
+    finally:
+        tracemalloc.stop()
 
 
 class TestHelpers:

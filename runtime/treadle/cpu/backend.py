@@ -64,11 +64,7 @@ class CpuEngine(Engine):
             total_memory=self.memory()[0],
             architecture=platform.machine(),
             extra={"batch_invariant": True, **self.status()},
-            supports_fp16=True,
-            supports_bf16=True,
-            supports_int8=True,
             supports_flash_attention=True,
-            supports_paged_attention=True,
             supports_graphs=True,
         )
 

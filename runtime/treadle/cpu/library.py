@@ -28,7 +28,7 @@ from treadle.jobs import current
 
 _log = logging.getLogger("treadle.cpu")
 _PACKAGE = Path(__file__).parent.parent
-_SOURCES = "cpu/**/*.py", "quant/form.py", "ops/choice.py"
+_SOURCES = "cpu/**/*.py", "quant/form.py", "ops/choice.py", "ops/rows.py"
 _CHECKSUM = hashlib.sha256().digest_size
 
 _addresses: dict[tuple[Any, ...], int] = {}

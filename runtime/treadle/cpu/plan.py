@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,8 +15,9 @@ from treadle.cpu.vector import maximum, minimum, routine
 from treadle.cpu.vector.compiler import MEMBER, encode
 from treadle.engine import Launch, Operands
 from treadle.jobs import Job
-from treadle.layout import Layout, Shape, dense
+from treadle.layout import dense
 from treadle.memory import aligned
+from treadle.planning import BasePlan, Ref
 from treadle_interfaces import DataType
 
 Explain: TypeAlias = Callable[[int], Exception]
@@ -34,31 +34,6 @@ def fault(which: int, value: int) -> int:
     """What a kernel returns to stop the plan. `which` picks one of its step's `faults`."""
     clamped: int = maximum(minimum(value, 2**59), -(2**59))
     return clamped * 8 + which + 1
-
-
-@dataclass(frozen=True)
-class Ref:
-    """An operand of a plan, `offset` bytes past the address in `slot`. Slot 0 holds zero."""
-
-    slot: int
-    offset: int
-    layout: Any
-    dtype: Any
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.layout.shape)
-
-    @property
-    def strides(self) -> Shape:
-        return tuple(self.layout.strides)
-
-    def viewed(self, layout: Layout, offset: int = 0) -> Ref:
-        return Ref(self.slot, self.offset + offset, layout, layout.dtype)
-
-    def reshaped(self, *shape: int) -> Ref:
-        """Of a contiguous operand."""
-        return self.viewed(dense(shape, self.dtype))
 
 
 class Own(NamedTuple):
@@ -80,22 +55,18 @@ class Step(NamedTuple):
     faults: Sequence[Explain]
 
 
-class Plan:
-    """The steps of one op. Its scratch is the operand after the inputs and outputs."""
+class Plan(BasePlan):
+    first_slot = 1
+    """Slot 0 holds zero, so that an offset from it is a fixed address."""
 
-    def __init__(self, operands: int, threads: int) -> None:
+    def __init__(self, threads: int) -> None:
+        super().__init__()
         self.steps: list[Step] = []
-        self.scratch_nbytes, self.scratch_slot = 0, operands + 1
         self.nanoseconds = 0.0
         self.threads = threads
         self.constants: list[NDArray[Any]] = []
         self.prelude: tuple[Hashable, int] | None = None
         """A name for what the first so many steps leave in scratch, given the first operand."""
-
-    def scratch(self, shape: Shape, dtype: DataType = DataType.FLOAT32) -> Ref:
-        layout, offset = dense(shape, dtype), self.scratch_nbytes
-        self.scratch_nbytes += aligned(layout.nbytes or 1)
-        return Ref(self.scratch_slot, offset, layout, dtype)
 
     def own_scratch(self, size: int, dtype: DataType = DataType.FLOAT32) -> Own:
         """`size` elements for each thread."""
@@ -105,8 +76,7 @@ class Plan:
     def constant(self, values: Any, dtype: str) -> Ref:
         array = np.asarray(values, dtype, order="C")
         self.constants.append(array)
-        layout = dense(array.shape, DataType.INT64 if dtype == "float64" else DataType(dtype))
-        return Ref(0, array.ctypes.data, layout, dtype)
+        return Ref(0, dense(array.shape, DataType(dtype)), array.ctypes.data)
 
     def share(self, items: int, nanoseconds_each: float) -> int:
         """How many of these items should make one chunk."""
@@ -185,7 +155,7 @@ def linked(launches: Sequence[Launch], team: Team) -> Executable:
     A prelude is skipped where an earlier launch's result is still in memory, so that the products
     that share an input round it once.
     """
-    whole = Plan(0, team.size)
+    whole = Plan(team.size)
     kept: _Kept | None = None
     for call, program, operands in launches:
         assert isinstance(program.run, Executable)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -15,10 +15,11 @@ from treadle.cuda.driver import Driver, Gpu
 from treadle.cuda.launcher import Launcher
 from treadle.cuda.packing import Packing
 from treadle.cuda.transfers import Transfers
+from treadle.custom import CustomKernels
 from treadle.dispatch import Dispatcher
 from treadle.engine import Engine, Launch, Program
 from treadle.jobs import Job
-from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense
+from treadle.layout import MAX_DIMS, AnyLayout, CacheLayout, Layout, QuantLayout, dense
 from treadle.memory import Block
 from treadle.ops import PUBLIC, Call, internal, products
 from treadle.quant import FORMATS
@@ -45,11 +46,11 @@ class Session:
     driver: Driver
     launcher: Launcher
     transfers: Transfers
-    user_kernels: dict[str, Any] = field(default_factory=dict)
 
 
 class CudaEngine(Engine):
     name = "cuda"
+    kernels: CustomKernels[Any]
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -95,14 +96,11 @@ class CudaEngine(Engine):
             supported_devices=tuple(self._gpus),
             supported_quant_types=frozenset(FORMATS),
             supported_ops=frozenset(PUBLIC),
+            max_tensor_dims=MAX_DIMS,
             total_memory=gpu.memory,
             architecture=f"sm_{gpu.capability}",
             extra={"multiprocessors": gpu.processors, "shared_memory": gpu.shared_memory},
-            supports_fp16=True,
-            supports_bf16=True,
-            supports_int8=True,
             supports_flash_attention=True,
-            supports_paged_attention=True,
             supports_graphs=True,
             supports_custom_kernels=True,
         )
@@ -119,6 +117,7 @@ class CudaEngine(Engine):
     def close(self) -> None:
         with suppress(KernelError):
             self.synchronize()
+        self.kernels.clear()
         self._session = None
 
     def synchronize(self) -> None:

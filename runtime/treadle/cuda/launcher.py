@@ -13,9 +13,10 @@ import numpy as np
 from treadle.cuda import compiler
 from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command, Driver
 from treadle.cuda.faults import Check, Faults
-from treadle.cuda.plan import Plan, Pointer, Step
+from treadle.cuda.plan import Plan, Step
 from treadle.engine import Launch, Operands, Program
 from treadle.jobs import Job, current
+from treadle.planning import Address
 
 _STRIDE = 16
 """The host runs at most twice this many ops ahead of the device, so that a cancel is felt soon."""
@@ -114,7 +115,7 @@ class _LoadedStep:
     def __init__(self, launcher: Launcher, step: Step) -> None:
         self._launcher, self._step = launcher, step
         self._block = (compiler.WARP * step.variant.warps,)
-        self._pointers = [(at, a) for at, a in enumerate(step.arguments) if isinstance(a, Pointer)]
+        self._pointers = [(at, a) for at, a in enumerate(step.arguments) if isinstance(a, Address)]
         self._arguments: list[Any] = [
             np.uint64(launcher.faults.address(each)) if isinstance(each, Check) else each
             for each in (*step.arguments, *compiler.HIDDEN_ARGUMENTS)

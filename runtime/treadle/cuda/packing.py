@@ -10,18 +10,18 @@ A group's codes are 8 quads, with a code in each byte of a quad. A code is cut i
 """
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cuda.plan import Ref, cdiv, varying
+from treadle.cuda.plan import cdiv, varying
 from treadle.layout import QuantLayout
 from treadle.memory import aligned
+from treadle.planning import Ref
 from treadle.quant import FORMATS, row_nbytes
-from treadle.quant.form import Blocks, Bytes, Factor, Form, Format
-from treadle.quant.rewiring import Rewiring
+from treadle.quant.form import Blocks, Bytes, Form
+from treadle.quant.rewiring import way_back
 from treadle_interfaces import DataType
 
 PANEL = 4
@@ -50,11 +50,6 @@ class PackedForm(Form):
             return None
         return tuple(np.array(self.levels, np.int8).view(np.uint32).tolist())
 
-    @property
-    def shares_factor_byte(self) -> bool:
-        """Whether the min factor is the factor's upper four bits."""
-        return self.minimum and self.factor is Factor.UINT4
-
 
 class Field(NamedTuple):
     dtype: DataType
@@ -74,18 +69,6 @@ class Packed(NamedTuple):
     min_factors: Any = None
 
 
-def _side_by_side(blocks: Blocks, count: int) -> Bytes:
-    parts = (np.ascontiguousarray(part).view(np.uint8) for part in blocks if part is not None)
-    return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
-
-
-@cache
-def _way_back(format: Format) -> Rewiring | None:
-    """From the common form to the file's bytes. Without one, those bytes are stored as well."""
-    found = Rewiring.of(lambda raw: _side_by_side(format.decode(raw), len(raw)), format.nbytes)
-    return found and found.inverse()
-
-
 class Packing:
     """The layout of one matrix."""
 
@@ -95,8 +78,7 @@ class Packing:
         self.rows, length = layout.shape[-2:]
         self.groups, self.panels = length // GROUP, cdiv(self.rows, PANEL)
         blocks, spans = length // form.block, length // form.span
-        has_min_factors = form.factor and form.minimum and not form.shares_factor_byte
-        self._way_back = _way_back(self.format)
+        self._way_back = way_back(self.format)
         self.fields: dict[str, Field] = {}
         self.nbytes = 0
         for name, present, dtype, per_row in (
@@ -104,7 +86,7 @@ class Packing:
             ("scale", form.scale, DataType.FLOAT16, blocks),
             ("minimum", form.minimum, DataType.FLOAT16, blocks),
             ("factors", form.factor, DataType.UINT8, spans),
-            ("min_factors", has_min_factors, DataType.UINT8, spans),
+            ("min_factors", form.factor_bytes == 2, DataType.UINT8, spans),
             ("original", not self._way_back, DataType.UINT8, row_nbytes(layout.qtype, length)),
         ):
             if present:
@@ -113,7 +95,7 @@ class Packing:
 
     def argument(self, matrix: Ref) -> Packed:
         pointers = {
-            name: matrix.pointer(_READ_AS[field.dtype], field.offset)
+            name: matrix.address(_READ_AS[field.dtype], field.offset)
             for name, field in self.fields.items()
             if name in Packed._fields
         }
@@ -144,7 +126,7 @@ class Packing:
         if self.form.shares_factor_byte:
             parts["min_factors"], parts["factors"] = np.divmod(parts["factors"], 16)
         count = parts["codes"].size // self.form.block
-        return self._way_back(_side_by_side(Blocks(**parts), count))
+        return self._way_back(Blocks(**parts).side_by_side(count))
 
     def _quad_places(self) -> Iterator[tuple[int, int, int, int, int]]:
         """For each piece of each quad: the quad, its low bit, its word, its shift and its mask."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import numpy as np
 from treadle.cuda.compiler import Constant, Parameter, Variant, map_leaves
 from treadle.cuda.driver import Gpu
 from treadle.cuda.faults import Check
-from treadle.layout import Shape, dense, merged_axes, strided
-from treadle.memory import aligned
+from treadle.custom import MAX_GRID
+from treadle.layout import merged_axes, strided
+from treadle.planning import Address, BasePlan, Ref
 from treadle_interfaces import DataType, UnsupportedError
 
 TRITON_TYPES = {
@@ -28,8 +29,6 @@ TRITON_TYPES = {
     "uint8": "u8",
     "bool": "u8",
 }
-MAX_GRID = 2**31 - 1, 65535, 65535
-_SCRATCH = -1
 
 
 class View(NamedTuple):
@@ -39,59 +38,11 @@ class View(NamedTuple):
     strides: tuple[Any, ...] = ()
 
 
-@dataclass(frozen=True)
-class Pointer:
-    """A place in the operand that a program will be given at position `slot`."""
-
-    slot: int
-    offset: int
-    dtype: DataType
-
-
-@dataclass(frozen=True)
-class Ref:
-    """Stands for an operand, or part of one, whose address is not known yet."""
-
-    slot: int
-    layout: Any
-    offset: int = 0
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(self.layout.shape)
-
-    @property
-    def dtype(self) -> DataType:
-        return DataType(self.layout.dtype)
-
-    def pointer(self, dtype: DataType | None = None, offset: int = 0) -> Pointer:
-        return Pointer(self.slot, self.offset + offset, dtype or self.dtype)
-
-    def alias(self, layout: Any, offset: int = 0) -> Ref:
-        return replace(self, layout=layout, offset=self.offset + offset)
-
-    def broadcast(self, shape: Shape) -> Ref:
-        return self.alias(self.layout.broadcast(shape))
-
-    def moved(self, axis: int, to: int = -1) -> Ref:
-        axes = list(range(len(self.shape)))
-        axes.insert(to % len(axes), axes.pop(axis))
-        return self.alias(self.layout.permuted(axes))
-
-    def expanded(self, axis: int) -> Ref:
-        """With an axis of size 1 added."""
-        shape, strides = list(self.shape), list(self.layout.strides)
-        axis %= len(shape) + 1
-        shape.insert(axis, 1)
-        strides.insert(axis, 0)
-        return self.alias(strided(tuple(shape), tuple(strides), self.dtype))
-
-
 class Step(NamedTuple):
     variant: Variant
     """For operands that start on 16-byte boundaries."""
     grid: tuple[int, ...]
-    arguments: list[Pointer | Check | np.generic]
+    arguments: list[Address | Check | np.generic]
 
 
 def cdiv(amount: int, unit: int) -> int:
@@ -122,18 +73,11 @@ def flatten(refs: Sequence[Ref], cut: int) -> tuple[tuple[Any, ...], list[Ref]]:
     return (varying(sizes[0]), *sizes[1:]), list(map(Ref.alias, refs, layouts))
 
 
-class Plan:
-    """Collects one op's launches and working memory."""
-
+class Plan(BasePlan):
     def __init__(self, op: str, gpu: Gpu) -> None:
+        super().__init__()
         self.op, self.gpu = op, gpu
         self.steps: list[Step] = []
-        self.scratch_nbytes = 0
-
-    def scratch(self, shape: Shape, dtype: DataType) -> Ref:
-        ref = Ref(_SCRATCH, dense(shape, dtype), self.scratch_nbytes)
-        self.scratch_nbytes += aligned(ref.layout.nbytes or 1)
-        return ref
 
     def check(self, what: str, low: int = 0) -> tuple[Any, ...]:
         """The argument with which a kernel calls `within`."""
@@ -190,12 +134,12 @@ def _view(ref: Ref) -> View:
         _Stride(0) if size == 1 else Constant(stride) if stride in (0, 1) else _Stride(stride)
         for size, stride in zip(ref.shape, ref.layout.strides, strict=True)
     )
-    return View(ref.pointer(), tuple(strides))
+    return View(ref.address(), tuple(strides))
 
 
 def _parameter(value: Any) -> tuple[str, Any, bool]:
     """A value's Triton type, what is passed for it, and whether 16 divides it."""
-    if isinstance(value, Pointer):
+    if isinstance(value, Address):
         return "*" + TRITON_TYPES[value.dtype], value, value.offset % 16 == 0
     if isinstance(value, Check):
         return "*i64", value, True

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from treadle.layout import Layout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
@@ -67,7 +69,11 @@ def _setting(name: str, value: Any, rows: int) -> Any:
     if name not in SETTINGS:
         return (value + 2**63) % 2**64 - 2**63
     number = checks.number(name, value, *SETTINGS[name])
-    return min(int(value), MAX_CHOICES) if integral else number
+    if integral:
+        return min(int(value), MAX_CHOICES)
+    # Kernels compute in float32, where a valid setting must not become 0 or inf.
+    bounds = np.finfo(np.float32)
+    return number and min(max(number, float(bounds.tiny)), float(bounds.max))
 
 
 @Op

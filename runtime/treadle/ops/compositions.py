@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.layout import Shape, strided
 from treadle.ops import Op, bind_ops, internal
+from treadle.ops.rows import LOWEST
 from treadle.tensor import Quantized, Tensor
 from treadle_interfaces import DataType
 
@@ -21,7 +22,6 @@ _Value: TypeAlias = Any
 """A tensor. `TensorOps` promises only `TensorLike`, and these steps also use `Tensor.alias`."""
 
 _QUERY_BLOCK = 32
-_LOWEST = float(np.finfo(np.float32).min)
 _SATURATED = -100.0
 """Below this every activation here is 0 in float32. Stopping at it avoids `-inf * 0`."""
 
@@ -90,11 +90,9 @@ class Compositions:
         return self._as(x.dtype, self._ops.sum(self._wide(x), axis, keepdims) / count)
 
     def softmax(self, x: Tensor, axis: int) -> _Value:
-        if not x.size:
-            return self._full(x.shape, 0, x.dtype)
         # The two floors change only a row that is all -inf, which then gives zeros.
         ops, wide = self._ops, self._wide(x)
-        weights = ops.exp(wide - self._at_least(ops.max(wide, axis, True), _LOWEST))
+        weights = ops.exp(wide - self._at_least(ops.max(wide, axis, True), LOWEST))
         return self._as(x.dtype, weights / self._at_least(ops.sum(weights, axis, True), 1))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> _Value:
@@ -121,8 +119,6 @@ class Compositions:
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
     ) -> _Value:
         ops, (batch, heads, queries, dim), (_, kv_heads, keys, _) = self._ops, q.shape, k.shape
-        if not q.size:
-            return self._full(q.shape, 0, q.dtype)
         masks = [] if mask is None else [mask]
         masks += [self._causal_mask(queries, keys)] if causal else []
         masks = [each.alias(each.layout.broadcast((batch, heads, queries, keys))) for each in masks]

@@ -7,6 +7,9 @@ from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, ShapeError
 
+LOWEST = -3.4028234663852886e38
+"""Stands for -inf as a running maximum, so that subtracting it from -inf is not NaN."""
+
 
 @Op
 def softmax(x: Any, axis: Any = -1) -> Call:

@@ -49,6 +49,22 @@ class Form:
     def bits(self) -> int:
         return (len(self.levels) - 1).bit_length()
 
+    @property
+    def shares_factor_byte(self) -> bool:
+        """Whether a backend keeps the min factor in the factor's upper four bits."""
+        return self.minimum and self.factor is Factor.UINT4
+
+    @property
+    def factor_bytes(self) -> int:
+        """For each span."""
+        return 0 if self.factor is None else 1 + self.minimum - self.shares_factor_byte
+
+    @property
+    def nbytes(self) -> int:
+        """Of a block's parts, tightly packed."""
+        halves, spans = self.scale + self.minimum, self.block // self.span
+        return self.block * self.bits // 8 + 2 * halves + spans * self.factor_bytes
+
 
 class Blocks(NamedTuple):
     """`n` decoded blocks. The parts that the form lacks are None."""
@@ -62,6 +78,11 @@ class Blocks(NamedTuple):
     factors: Bytes | None = None
     """`[n, block / span]`, raw."""
     min_factors: Bytes | None = None
+
+    def side_by_side(self, count: int) -> Bytes:
+        """Each of `count` blocks' parts, as one row of bytes."""
+        parts = (np.ascontiguousarray(part).view(np.uint8) for part in self if part is not None)
+        return np.concatenate([part.reshape(count, -1) for part in parts], axis=1)
 
 
 @dataclass(frozen=True)

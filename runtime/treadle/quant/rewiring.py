@@ -6,12 +6,13 @@ the way back to the file's bytes, with no code for any one format.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.quant.form import Bytes
+from treadle.quant.form import Bytes, Format
 
 
 def _bits(blocks: Bytes) -> Bytes:
@@ -54,3 +55,10 @@ class Rewiring:
         inputs, outputs = np.unique(self.sources, return_index=True)
         sources = outputs[inputs >= 0]
         return type(self)(sources, _bytes(_bits(self.flips)[sources]))
+
+
+@cache
+def way_back(format: Format) -> Rewiring | None:
+    """From `Blocks.side_by_side` to the file's bytes. Without one, a backend keeps those too."""
+    found = Rewiring.of(lambda raw: format.decode(raw).side_by_side(len(raw)), format.nbytes)
+    return found and found.inverse()

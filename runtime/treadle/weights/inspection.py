@@ -9,7 +9,7 @@ from typing import Any
 from treadle import quant
 from treadle.layout import Layout, QuantLayout
 from treadle.memory import aligned
-from treadle.quant.form import Factor
+from treadle.quant.rewiring import way_back
 from treadle_interfaces import DataType, QuantLike, QuantType
 
 
@@ -71,16 +71,6 @@ def inspect(path: str | PathLike[str], quantize: QuantLike | None = None) -> Mod
 def _estimate(layout: Layout | QuantLayout) -> int:
     if isinstance(layout, Layout):
         return layout.nbytes
-    return prod(layout.shape) // quant.FORMATS[layout.qtype].form.block * _held(layout.qtype)
-
-
-def _held(qtype: QuantType) -> int:
-    """The bytes that a backend holds for a block: the parts of its common form, tightly packed."""
-    row = quant.FORMATS[qtype]
-    form = row.form
-    block = form.block * form.bits // 8 + 2 * (form.scale + form.minimum)
-    if form.factor is not None:
-        kinds = 2 if form.minimum and form.factor is not Factor.UINT4 else 1
-        block += kinds * form.block // form.span
-    # The formats that widen cannot be rebuilt from their common form, so `to_bytes` needs a copy.
-    return block + row.nbytes if block > 1.1 * row.nbytes else block
+    row = quant.FORMATS[layout.qtype]
+    block = row.form.nbytes + (0 if way_back(row) else row.nbytes)
+    return prod(layout.shape) // row.form.block * block

@@ -191,4 +191,12 @@ KNOWN = (
         _DRAW | {"temperature": 0, "repetition_penalty": 2.0, "history": _i([[1]])},
         [2],
     ),
+    Known(
+        "sample",
+        "a penalty beyond float32",
+        _DRAW
+        | {"logits": _f([[0, -4, 3, 5]]), "temperature": 0}
+        | {"repetition_penalty": 1e39, "history": _i([[0, 1]])},
+        [3],
+    ),
 )

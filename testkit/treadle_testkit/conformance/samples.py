@@ -163,7 +163,8 @@ class Draw:
         shape = self.shape(1)
         axis = self.axis(len(shape))
         before, after = shape[: axis % len(shape)], shape[axis % len(shape) + 1 :]
-        sizes = [self.pick(0, *_SMALL) for _ in range(self.pick(1, 2, 3))]
+        sizes = [self.pick(0, *_SMALL) for _ in range(self.pick(0, 1, 2))]
+        sizes.insert(self.pick(0, len(sizes)), self.count())
         return {"tensors": [self.array((*before, size, *after)) for size in sizes], "axis": axis}
 
     def stack(self) -> Arguments:

@@ -14,7 +14,7 @@ from treadle.cpu.kernels import (
     rows,
 )
 from treadle.cpu.kernels.table import LOWERINGS
-from treadle.cpu.plan import Plan, Ref
+from treadle.cpu.plan import Plan
 from treadle.layout import AnyLayout, Layout, QuantLayout, dense, quantized
 from treadle.ops import PUBLIC, Call
 from treadle.quant import FORMATS
@@ -37,15 +37,7 @@ __all__ = [
 
 
 def lower(call: Call, threads: int) -> Plan:
-    layouts = [*call.inputs, *call.outputs]
-    plan = Plan(len(layouts), threads)
-    if not call.outputs or any(output.size for output in call.outputs):
-        args, outputs = call.bind(
-            Ref(slot, 0, layout, getattr(layout, "dtype", DataType.UINT8))
-            for slot, layout in enumerate(layouts, 1)
-        )
-        LOWERINGS[call.op](plan, *outputs, **args)
-    return plan
+    return Plan(threads).of(call, LOWERINGS)
 
 
 def warm(layout: AnyLayout) -> None:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 from treadle.cpu.kernels import cache as paged
 from treadle.cpu.kernels.cache import BAD_PAGE, Heads, Pages, Paging, head_of
-from treadle.cpu.kernels.rows import LOWEST
 from treadle.cpu.kernels.strided import Rows, row_of, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Own, Plan, Ref, Split, fault, mine, part
+from treadle.cpu.plan import Own, Plan, Split, fault, mine, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     LANES,
@@ -42,6 +41,8 @@ from treadle.cpu.vector import (
     zeros,
 )
 from treadle.memory import aligned
+from treadle.ops.rows import LOWEST
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 MOST_ROWS = 6
@@ -328,7 +329,7 @@ def attention(
         cache = cache._replace(data=_runs(plan, batch * kv_heads * runs, dim, k))
         plan.over(paged.fill_runs, batch * kv_heads * runs, 8 * dim, cache, k_rows, v_rows)
     if mask is not None:
-        mask = mask.viewed(mask.layout.broadcast((batch, heads, length, keys)))
+        mask = mask.broadcast((batch, heads, length, keys))
         allowed = Mask(paged.batch_heads(mask), mask.strides[3])
     sides, source = (q_rows, paged.batch_heads(out)), (k_rows, v_rows) if few else None
     _plan_attention(plan, sides, (tokens, heads), scale, cache, paging, allowed, source)

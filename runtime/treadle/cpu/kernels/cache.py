@@ -16,10 +16,11 @@ from treadle.cpu.kernels.strided import (
     with_adjacent_rows,
 )
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Explain, Plan, Ref, Split, fault, part
+from treadle.cpu.plan import Explain, Plan, Split, fault, part
 from treadle.cpu.vector import LANES, Pointer, load, minimum, routine, scatter, store
 from treadle.layout import CacheLayout
 from treadle.ops.checks import out_of_range
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 SLACK = 256

@@ -4,12 +4,10 @@ from functools import partial
 from math import inf, prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from treadle.cpu.kernels.reductions import position_of_largest
 from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Own, Plan, Ref, Split, fault, mine, part
+from treadle.cpu.plan import Own, Plan, Split, fault, mine, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -34,6 +32,7 @@ from treadle.cpu.vector import (
 )
 from treadle.ops.checks import out_of_range
 from treadle.ops.choice import GOLDEN, MIX_ROUNDS, SETTINGS, bad_setting
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _LAST_INDEX = 2**32 - 1
@@ -253,9 +252,6 @@ def _per_row(plan: Plan, name: str, value: Ref | float) -> Rows:
     dtype = DataType.INT64 if name in ("seeds", "positions", "top_k") else DataType.FLOAT32
     if isinstance(value, Ref):
         return Rows(contiguous(plan, value, dtype), int(value.layout.size > 1))
-    if dtype.is_float and value:
-        bounds = np.finfo(np.float32)
-        value = min(max(value, float(bounds.tiny)), float(bounds.max))
     return Rows(plan.constant(value, dtype), 0)
 
 

@@ -6,9 +6,9 @@ Each output is summed lane by lane, and then across lanes, in any tile.
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.cpu.kernels.strided import Plane, corner, elementwise, same, with_adjacent_rows
+from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
 from treadle.cpu.kernels.tiling import COLUMNS, ROOMY, ROWS, Sizes, item_of, plan_product
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -26,8 +26,8 @@ from treadle.cpu.vector import (
     transposed,
     zeros,
 )
-from treadle.layout import indexed
 from treadle.memory import aligned
+from treadle.planning import Ref
 
 MOST_TILES_ACROSS = 16
 PARKED = MOST_TILES_ACROSS * 24 * LANES
@@ -101,8 +101,8 @@ def _aligned_rows(plan: Plan, x: Ref, reused: bool) -> Ref:
     if x.dtype == "float32" and not awkward:
         return with_adjacent_rows(plan, x)
     padded = plan.scratch((*outer, aligned(length, 16) | 16 if reused else length))
-    copy = padded.viewed(*indexed(padded.layout, (..., slice(length))))
-    elementwise(plan, same, copy, x)
+    copy = padded[..., :length]
+    plan.copy(copy, x)
     return copy
 
 

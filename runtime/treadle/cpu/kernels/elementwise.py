@@ -8,9 +8,9 @@ from typing import Any
 from treadle.cpu import vector
 from treadle.cpu.kernels.strided import elementwise, same
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref
+from treadle.cpu.plan import Plan
 from treadle.cpu.vector import Tile, maximum, normal_cdf, primitive, times_sigmoid
-from treadle.layout import indexed
+from treadle.planning import Ref
 from treadle_interfaces import Scalar
 
 _CHEAP, _COSTLY = 0.1, 0.3
@@ -87,17 +87,3 @@ def copy(plan: Plan, out: Ref, x: Ref, **_: object) -> None:
 @lowers("full")
 def full(plan: Plan, out: Ref, value: Scalar, **_: object) -> None:
     elementwise(plan, same, out, value)
-
-
-@lowers("concat")
-def concat(plan: Plan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
-    start = 0
-    for piece in tensors:
-        copy(plan, out.viewed(*out.layout.narrowed(axis, start, piece.shape[axis])), piece)
-        start += piece.shape[axis]
-
-
-@lowers("stack")
-def stack(plan: Plan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
-    for at, piece in enumerate(tensors):
-        copy(plan, out.viewed(*indexed(out.layout, (*[slice(None)] * axis, at))), piece)

@@ -8,7 +8,7 @@ from treadle.cpu.kernels.panels import GROUP, PANEL_ROWS, Packing
 from treadle.cpu.kernels.rounding import QUADS
 from treadle.cpu.kernels.strided import Rows, contiguous, row_of
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref, Split, fault, part
+from treadle.cpu.plan import Plan, Split, fault, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -22,6 +22,7 @@ from treadle.cpu.vector import (
 )
 from treadle.layout import QuantLayout, quantized
 from treadle.ops.checks import out_of_range
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 

@@ -21,7 +21,7 @@ from treadle.cpu.kernels.rounding import (
     rounded,
 )
 from treadle.cpu.kernels.strided import Rows, row_of
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     Pointer,
@@ -38,6 +38,7 @@ from treadle.cpu.vector import (
     zeros,
 )
 from treadle.cpu.vector.integers import code_bias, dot_bytes
+from treadle.planning import Ref
 
 _PREFETCH_DISTANCE = 4096
 _TILE_HEIGHTS = {"avx512-vnni": (4, 6, 8), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}

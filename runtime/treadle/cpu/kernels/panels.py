@@ -74,16 +74,11 @@ class Packing(Static):
 
     @cached_property
     def min_factors_at(self) -> int:
-        apart = self.form.minimum and self.form.factor not in (None, Factor.UINT4)
-        return self.factors_at + apart * self.groups * self.spans
+        return self.factors_at + (self.form.factor_bytes == 2) * self.groups * self.spans
 
     @cached_property
     def words_at(self) -> int:
-        return self.min_factors_at + bool(self.form.factor) * self.groups * self.spans
-
-    @cached_property
-    def nbytes(self) -> int:
-        return self.words_at + self.groups * 4 * self.form.bits
+        return self.factors_at + self.form.factor_bytes * self.groups * self.spans
 
     @cached_property
     def zero(self) -> int:
@@ -97,7 +92,7 @@ class Packing(Static):
     @cached_property
     def units(self) -> list[tuple[int, int]]:
         """Each unit's offset and size in the record."""
-        edges = 0, self.factors_at, self.words_at, self.nbytes
+        edges = 0, self.factors_at, self.words_at, self.form.nbytes
         return [
             (at, size)
             for start, end, size in zip(edges, edges[1:], (2, 1, 4), strict=False)
@@ -108,7 +103,7 @@ class Packing(Static):
         count, bits = len(blocks.codes), self.form.bits
         halves = [x[:, None].copy() for x in (blocks.scale, blocks.minimum) if x is not None]
         factors = [x for x in (blocks.factors, blocks.min_factors) if x is not None]
-        if self.form.factor is Factor.UINT4 and len(factors) == 2:
+        if self.form.shares_factor_byte:
             factors = [factors[0] | factors[1] << np.uint8(4)]
         quads = np.ascontiguousarray(blocks.codes).view(np.uint32).reshape(count, self.groups, 8)
         words = np.zeros((count, self.groups, bits), np.uint32)
@@ -126,7 +121,7 @@ def _byte_mask(width: int) -> int:
 def _unit(packing: Packing, panel: Pointer, group: Any, dtype: str, at: Any) -> Pointer:
     """The unit at byte `at` of the record that holds this group."""
     block = Tile.of(group) >> packing.groups.bit_length() - 1
-    return pointer_to(dtype, panel + (block * packing.nbytes + at) * PANEL_ROWS)
+    return pointer_to(dtype, panel + (block * packing.form.nbytes + at) * PANEL_ROWS)
 
 
 def _words(packing: Packing, panel: Pointer, group: Any) -> Pointer:

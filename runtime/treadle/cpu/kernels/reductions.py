@@ -9,14 +9,13 @@ from treadle.cpu.kernels.strided import (
     Plane,
     Rows,
     as_rows,
-    axis_last,
     contiguous,
     corner,
     plane,
     row_of,
 )
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -43,6 +42,7 @@ from treadle.cpu.vector import (
     zeros,
 )
 from treadle.layout import merged_axes
+from treadle.planning import Ref
 
 UNROLL = 4
 STRETCH = UNROLL * LANES
@@ -178,11 +178,11 @@ def over_rows(plan: Plan, kernel: Any, cost: float, x: Ref, *args: Any) -> None:
 def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object) -> None:
     if axis is None:
         if op != "argmax":  # Order does not matter, so follow the memory.
-            x = x.viewed(
+            x = x.alias(
                 x.layout.permuted(sorted(range(len(x.shape)), key=lambda at: -x.strides[at]))
             )
-        x, axis = contiguous(plan, x).reshaped(x.layout.size), 0
-    x = axis_last(x, axis)
+        x, axis = contiguous(plan, x).shaped(x.layout.size), 0
+    x = x.axis_last(axis)
     *outer, n = x.shape
     divisor = float(n) if op == "mean" else None
     if n and outer and (x.strides[-1] != 1 or n < LANES):

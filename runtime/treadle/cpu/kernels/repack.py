@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from treadle import host
 from treadle.cpu.kernels.panels import PANEL_ROWS, Packing
-from treadle.cpu.plan import Executable, Plan, Ref, Split, part
+from treadle.cpu.plan import Executable, Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -28,6 +28,7 @@ from treadle.cpu.vector import (
 from treadle.jobs import current
 from treadle.layout import QuantLayout
 from treadle.memory import aligned
+from treadle.planning import Address
 from treadle.quant import FORMATS, row_nbytes
 from treadle.quant.form import Bytes
 from treadle.quant.rewiring import Rewiring
@@ -56,7 +57,7 @@ def packing_of(qtype: QuantType) -> Packing:
 def _recipe(qtype: QuantType) -> Recipe:
     row, packing = FORMATS[qtype], packing_of(qtype)
     rewiring = Rewiring.of(lambda raw: packing.records(row.decode(raw)), row.nbytes)
-    nbytes = row.nbytes if rewiring else packing.nbytes
+    nbytes = row.nbytes if rewiring else packing.form.nbytes
     assert nbytes <= 4 * _MOST_WORDS
     wires = rewiring or Rewiring(np.arange(8 * nbytes), np.zeros(nbytes, np.uint8))
     table = []
@@ -116,7 +117,7 @@ def repack_rows(
 
 def panel_nbytes(layout: QuantLayout) -> int:
     packing = packing_of(layout.qtype)
-    return PANEL_ROWS * layout.shape[-1] // packing.form.block * packing.nbytes
+    return PANEL_ROWS * layout.shape[-1] // packing.form.block * packing.form.nbytes
 
 
 def _packed_nbytes(layout: QuantLayout) -> int:
@@ -138,7 +139,7 @@ def upload(matrix: Quantized, first_row: int, blocks: Bytes) -> None:
         start = _packed_nbytes(matrix.layout) + first_row * blocks.shape[1]
         host.raw(matrix)[start : start + blocks.size] = blocks.reshape(-1)
         blocks = packing.records(FORMATS[matrix.qtype].decode(blocks.reshape(rows * per_row, -1)))
-    plan, sizes = Plan(0, 1), Matrix(rows, per_row, nbytes, packing.nbytes, len(packing.units))
+    plan, sizes = Plan(1), Matrix(rows, per_row, nbytes, packing.form.nbytes, len(packing.units))
     address = matrix.address + first_row // PANEL_ROWS * panel_nbytes(matrix.layout)
     plan.over(
         repack_rows,
@@ -147,7 +148,7 @@ def upload(matrix: Quantized, first_row: int, blocks: Bytes) -> None:
         sizes,
         plan.constant(moves, "int32"),
         plan.constant(blocks, "uint8"),
-        Ref(0, address, None, DataType.UINT8),
+        Address(0, address, DataType.UINT8),
     )
     Executable(plan, None)((), current.job)
 
@@ -162,6 +163,8 @@ def download(matrix: Quantized) -> Bytes:
         at * PANEL_ROWS + np.arange(PANEL_ROWS * size).reshape(PANEL_ROWS, size)
         for at, size in packing.units
     ]
-    panels = stored[:packed].reshape(-1, length // packing.form.block, PANEL_ROWS * packing.nbytes)
+    panels = stored[:packed].reshape(
+        -1, length // packing.form.block, PANEL_ROWS * packing.form.nbytes
+    )
     records = panels[..., np.concatenate(places, axis=1)].swapaxes(1, 2)
-    return rewiring.inverse()(records.reshape(-1, packing.nbytes)[: rows * panels.shape[1]])
+    return rewiring.inverse()(records.reshape(-1, packing.form.nbytes)[: rows * panels.shape[1]])

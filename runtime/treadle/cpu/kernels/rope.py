@@ -7,7 +7,7 @@ import numpy as np
 from treadle.cpu.kernels.cache import Heads, head_of, token_heads
 from treadle.cpu.kernels.strided import contiguous
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -23,6 +23,7 @@ from treadle.cpu.vector import (
     store_tile,
     to,
 )
+from treadle.planning import Address, Ref
 from treadle_interfaces import DataType
 
 
@@ -69,9 +70,12 @@ def rope(
     frequencies: Ref | None,
 ) -> None:
     tokens, heads, dim = x.shape
-    if frequencies is None:
-        with np.errstate(over="ignore"):
-            frequencies = plan.constant(theta ** (np.arange(0, dim, 2) / -dim), "float64")
-    positions = contiguous(plan, positions, DataType.INT64)
-    args = heads, dim // 2, positions, contiguous(plan, frequencies), interleaved, out
+    with np.errstate(over="ignore"):
+        usual = (theta ** (np.arange(0, dim, 2) / -dim)).view(np.int64)  # No tensor holds float64.
+    rates: Ref | Address = (
+        contiguous(plan, frequencies)
+        if frequencies
+        else plan.constant(usual, "int64").address("float64")
+    )
+    args = heads, dim // 2, contiguous(plan, positions, DataType.INT64), rates, interleaved, out
     plan.over(rotate, tokens, dim * (0.5 + 0.12 * heads), token_heads(plan, x), *args)

@@ -11,7 +11,7 @@ from typing import Any
 
 from treadle.cpu.kernels.panels import GROUP
 from treadle.cpu.kernels.strided import Rows, as_rows, row_of
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     ROUNDER,
@@ -31,6 +31,7 @@ from treadle.cpu.vector import (
     total,
 )
 from treadle.memory import aligned
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 REGISTERS = GROUP // LANES

@@ -4,9 +4,9 @@ from math import inf
 from typing import Any
 
 from treadle.cpu.kernels.reductions import STRETCH, UNROLL, over_rows, row_peak, row_sum, widest
-from treadle.cpu.kernels.strided import Rows, as_rows, axis_last, contiguous, row_of, writing
+from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of, writing
 from treadle.cpu.kernels.table import lowers
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -28,10 +28,9 @@ from treadle.cpu.vector import (
     where,
     zeros,
 )
+from treadle.ops.rows import LOWEST
+from treadle.planning import Ref
 from treadle_interfaces import DataType
-
-LOWEST = -3.4028234663852886e38
-"""Stands for -inf as a running maximum, so that subtracting it from -inf is not NaN."""
 
 
 @routine
@@ -137,5 +136,5 @@ def layer_norm(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, eps:
 
 @lowers("softmax")
 def softmax(plan: Plan, out: Ref, x: Ref, axis: int) -> None:
-    with writing(plan, axis_last(out, axis), DataType.FLOAT32) as target:
-        over_rows(plan, softmax_rows, 0.4, axis_last(x, axis), target)
+    with writing(plan, out.axis_last(axis), DataType.FLOAT32) as target:
+        over_rows(plan, softmax_rows, 0.4, x.axis_last(axis), target)

@@ -7,9 +7,9 @@ Each output adds its terms in order, in any tile.
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.cpu.kernels.strided import Plane, copied, corner, with_adjacent_rows
+from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
 from treadle.cpu.kernels.tiling import COLUMNS, ROOMY, ROWS, Sizes, item_of, plan_product
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     HAS_BFLOAT_DOT,
     LANES,
@@ -34,6 +34,7 @@ from treadle.cpu.vector import (
     store_tile,
     zeros,
 )
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 DEPTH = 128
@@ -164,5 +165,5 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: boo
         shape = 1 if rows == 1 else 4, COLUMNS, DEPTH
     tile = Slabs(*shape, 1 + paired, turned, few=rows <= shape[0] != ROWS)
     ready = paired or a.dtype == "float32"
-    a = with_adjacent_rows(plan, a) if ready else copied(plan, a, DataType.FLOAT32)
+    a = with_adjacent_rows(plan, a) if ready else plan.copied(a, DataType.FLOAT32)
     plan_product(plan, slab_products, tile, tile.width, out, a, b, bias)

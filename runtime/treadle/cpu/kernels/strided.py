@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.cpu.plan import Plan, Ref, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -27,7 +27,8 @@ from treadle.cpu.vector import (
     store,
     store_tile,
 )
-from treadle.layout import merged_axes, reshaped
+from treadle.layout import merged_axes
+from treadle.planning import Ref
 from treadle_interfaces import DataType, Scalar
 
 _BLOCK_SIDE = 64
@@ -216,7 +217,7 @@ def elementwise(
     fused = len(transposed) == len(inputs) == 2 and out.dtype.is_float
     if transposed and not fused and formula is not same:  # Turning beats gathering.
         whole = refs[transposed[0]]
-        refs[transposed[0]] = copied(plan, whole.viewed(whole.layout.broadcast(out.shape)))
+        refs[transposed[0]] = plan.copied(whole.broadcast(out.shape))
         return elementwise(plan, formula, *refs, cost=cost)
     width = min(columns, _BLOCK_SIDE if crossing and rows > 1 else _BLOCK_AREA)
     height = min(rows, _BLOCK_SIDE if transposed else _BLOCK_AREA // width)
@@ -243,19 +244,13 @@ def elementwise(
     return plan.over(apply_formula, items, nanoseconds, blocks, formula, steps, *planes, *unused)
 
 
-def copied(plan: Plan, x: Ref, dtype: DataType | None = None) -> Ref:
-    copy = plan.scratch(x.shape, dtype or x.dtype)
-    elementwise(plan, same, copy, x)
-    return copy
-
-
 def contiguous(plan: Plan, x: Ref, dtype: DataType | None = None) -> Ref:
-    return x if x.layout.is_contiguous and dtype in (None, x.dtype) else copied(plan, x, dtype)
+    return x if x.layout.is_contiguous and dtype in (None, x.dtype) else plan.copied(x, dtype)
 
 
 def with_adjacent_rows(plan: Plan, x: Ref) -> Ref:
     """`x`, copied if the elements along its last axis are not side by side."""
-    return x if x.strides[-1] == 1 or x.shape[-1] < 2 else copied(plan, x)
+    return x if x.strides[-1] == 1 or x.shape[-1] < 2 else plan.copied(x)
 
 
 class Rows(NamedTuple):
@@ -272,19 +267,13 @@ def row_of(rows: Rows, index: int) -> Any:
 
 def flattened(plan: Plan, x: Ref) -> Ref:
     """`x` with all its axes but the last merged, copied if need be."""
-    shape = prod(x.shape[:-1]), x.shape[-1]
-    layout, shared = reshaped(x.layout, shape)
-    return x.viewed(layout) if shared else copied(plan, x).reshaped(*shape)
+    return plan.reshape(x, prod(x.shape[:-1]), x.shape[-1])
 
 
 def as_rows(plan: Plan, x: Ref, dtype: DataType | None = None) -> Rows:
-    converted = x if dtype in (None, x.dtype) else copied(plan, x, dtype)
+    converted = x if dtype in (None, x.dtype) else plan.copied(x, dtype)
     matrix = with_adjacent_rows(plan, flattened(plan, converted))
     return Rows(matrix, matrix.strides[0])
-
-
-def axis_last(x: Ref, axis: int) -> Ref:
-    return x.viewed(x.layout.permuted([*(at for at in range(len(x.shape)) if at != axis), axis]))
 
 
 @contextmanager
@@ -294,4 +283,4 @@ def writing(plan: Plan, out: Ref, dtype: DataType | None = None) -> Iterator[Ref
     target = out if direct else plan.scratch(out.shape, dtype or out.dtype)
     yield target
     if not direct:
-        elementwise(plan, same, out, target)
+        plan.copy(out, target)

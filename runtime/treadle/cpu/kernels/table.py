@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from treadle.planning import BY_COPYING
+
 F = TypeVar("F", bound=Callable[..., None])
 
-LOWERINGS: dict[str, Callable[..., None]] = {}
-"""Each takes the plan, the outputs, and then the op's arguments by name."""
+LOWERINGS: dict[str, Callable[..., None]] = {**BY_COPYING}
 
 
 def lowers(op: str) -> Callable[[F], F]:

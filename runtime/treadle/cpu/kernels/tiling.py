@@ -5,9 +5,10 @@ from math import prod
 from typing import Any, NamedTuple
 
 from treadle.cpu.kernels.strided import Plane, plane
-from treadle.cpu.plan import Plan, Ref
+from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import minimum, routine
+from treadle.planning import Ref
 
 ROOMY = TARGET.registers == 32
 ROWS, COLUMNS = 6, 4 if ROOMY else 2

@@ -56,10 +56,10 @@ def shuffle(left: ir.Value, right: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return emit().shuffle_vector(left, right, constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def repeated(scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+def repeated(scalar: ir.Value) -> ir.Value:
     one = ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined)
     one = emit().insert_element(one, scalar, I32(0))
-    return shuffle(one, one, [0] * lanes)
+    return shuffle(one, one, [0] * LANES)
 
 
 def _suffix(of: ir.Type) -> str:

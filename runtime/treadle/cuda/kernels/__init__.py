@@ -1,27 +1,19 @@
-"""The Triton kernels, each beside the function that plans its launches.
-
-A planner is named for its op. It takes the plan, the outputs, and the op's arguments by name, with
-a `Ref` for each tensor.
-"""
+"""The Triton kernels, each beside the function that plans its launches."""
 
 from collections.abc import Callable
-from itertools import count
 
 from treadle.cuda.driver import Gpu
 from treadle.cuda.kernels import attention, choice, elementwise, paged, products, rows
-from treadle.cuda.plan import Plan, Ref
+from treadle.cuda.plan import Plan
 from treadle.ops import Call
+from treadle.planning import BY_COPYING
 
 PLANNERS: dict[str, Callable[..., None]] = {
     op: planner
     for module in (attention, choice, elementwise, paged, products, rows)
     for op, planner in module.PLANNERS.items()
-}
+} | {**BY_COPYING}
 
 
 def plan_call(call: Call, gpu: Gpu) -> Plan:
-    arguments, outputs = call.bind(map(Ref, count(), (*call.inputs, *call.outputs)))
-    plan = Plan(call.op, gpu)
-    if all(layout.size for layout in call.outputs):
-        PLANNERS[call.op](plan, *outputs, **arguments)
-    return plan
+    return Plan(call.op, gpu).of(call, PLANNERS)

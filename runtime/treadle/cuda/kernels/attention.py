@@ -15,8 +15,9 @@ from triton.language.extra import libdevice
 from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
 from treadle.cuda.kernels.products import operand_type
 from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
-from treadle.cuda.plan import Plan, Ref, cdiv, power_of_two, scalar, varying
+from treadle.cuda.plan import Plan, cdiv, power_of_two, scalar, varying
 from treadle.layout import indexed
+from treadle.planning import Ref
 from treadle_interfaces import UnsupportedError
 
 MAX_DIM = 256

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from treadle.cuda.kernels import elementwise
 from treadle.cuda.kernels.access import INFINITY, load, report, share, store, within
 from treadle.cuda.kernels.rows import argmax, columns, rank, row_max, row_sum
-from treadle.cuda.plan import Plan, Ref, View, cdiv, power_of_two, scalar, varying
-from treadle.layout import dense
+from treadle.cuda.plan import Plan, View, cdiv, power_of_two, scalar, varying
 from treadle.ops import choice
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _ID_BITS = tl.constexpr(31)
@@ -258,14 +257,14 @@ def _filter(plan: Plan, kernel: Any, keys: Ref, **arguments: Any) -> None:
 
 def top_k(plan: Plan, values: Ref, ids: Ref, x: Ref, k: int) -> None:
     rows = prod(x.shape[:-1])
-    x = elementwise.reshape(plan, x, (rows, x.shape[-1]))
+    x = plan.reshape(x, rows, x.shape[-1])
     keys = _keys(plan, x)
     _filter(plan, shortlist, keys, k=varying(k))
     plan.launch(
         arrange,
         (cdiv(rows * k, 32),),
-        values=values.alias(dense((rows, k), values.dtype)),
-        ids=ids.alias(dense((rows, k), ids.dtype)),
+        values=values.shaped(rows, k),
+        ids=ids.shaped(rows, k),
         keys=keys,
         x=x,
         k=varying(k),

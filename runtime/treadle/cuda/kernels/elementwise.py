@@ -10,8 +10,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from treadle.cuda.kernels.access import load, share, store, unravel
-from treadle.cuda.plan import Plan, Ref, View, cdiv, flatten, scalar
-from treadle.layout import Shape, reshaped
+from treadle.cuda.plan import Plan, View, cdiv, flatten, scalar
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _BLOCK = 1024
@@ -140,15 +140,6 @@ def copy(plan: Plan, out: Ref, x: Ref, **_: Any) -> None:
         apply(nonzero if out.dtype is DataType.BOOL else same, plan, out, x=x)
 
 
-def reshape(plan: Plan, x: Ref, shape: Shape) -> Ref:
-    """A view if the strides allow one, and otherwise a copy."""
-    layout, shared = reshaped(x.layout, shape)
-    if not shared:
-        original, x = x, plan.scratch(x.shape, x.dtype)
-        copy(plan, x, original)
-    return x.alias(layout)
-
-
 def full(plan: Plan, out: Ref, value: float, **_: Any) -> None:
     apply(same, plan, out, x=value)
 
@@ -157,18 +148,7 @@ def gelu(plan: Plan, out: Ref, x: Ref, approximate: str) -> None:
     apply(gelu_tanh if approximate == "tanh" else gelu_exact, plan, out, x=x)
 
 
-def concat(plan: Plan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
-    start = 0
-    for part in tensors:
-        copy(plan, out.alias(*out.layout.narrowed(axis, start, part.shape[axis])), part)
-        start += part.shape[axis]
-
-
-def stack(plan: Plan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
-    concat(plan, out, tuple(part.expanded(axis) for part in tensors), axis)
-
-
 PLANNERS: dict[str, Any] = {
     formula.__name__: partial(apply, formula)
     for formula in (add, sub, mul, div, exp, sqrt, tanh, relu, silu, silu_mul, where)
-} | {planner.__name__: planner for planner in (copy, full, gelu, concat, stack)}
+} | {planner.__name__: planner for planner in (copy, full, gelu)}

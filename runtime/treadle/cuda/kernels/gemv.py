@@ -9,7 +9,8 @@ from treadle.cuda import packing
 from treadle.cuda.kernels.access import load, share, store
 from treadle.cuda.kernels.rows import row_max, row_sum
 from treadle.cuda.kernels.unpack import GROUP, PANEL, dot4, read_levels, read_scales
-from treadle.cuda.plan import Plan, Ref, cdiv, power_of_two, varying
+from treadle.cuda.plan import Plan, cdiv, power_of_two, varying
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _THREADS = 128
@@ -150,8 +151,8 @@ def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
         (cdiv(layout.panels, _THREADS // lanes),),
         warps=_THREADS // 32,
         out=out,
-        codes=codes.pointer(DataType.UINT32),
-        stats=stats.pointer(),
+        codes=codes.address(DataType.UINT32),
+        stats=stats.address(),
         w=layout.argument(weight),
         bias=bias,
         outputs=varying(layout.rows),

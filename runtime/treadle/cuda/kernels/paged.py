@@ -18,8 +18,9 @@ from treadle.cuda.kernels.attention import (
     tiling,
 )
 from treadle.cuda.kernels.rows import finite_base, normalized
-from treadle.cuda.plan import Plan, Ref, cdiv, power_of_two, varying
+from treadle.cuda.plan import Plan, cdiv, power_of_two, varying
 from treadle.layout import dense
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _PADDING = tl.constexpr(-1)
@@ -194,7 +195,7 @@ def paged_attention(plan: Plan, out: Ref, q: Ref, scale: float, **paging: Ref) -
     tiles = row_tiles, kv_heads, min(tokens, cdiv(rows, group) + (rows % group > 0))
     working = kv_heads * max(row_tiles, min(tokens, sequences))
     parts = plan.splits(working, min(_MAX_PARTS, entries * page_size // _KEYS_PER_PART))
-    partial, log_totals = out.expanded(2), None
+    partial, log_totals = out[:, :, None], None
     if parts > 1:
         partial = plan.scratch((tokens, heads, parts, dim), DataType.FLOAT32)
         log_totals = plan.scratch((tokens, heads, parts), DataType.FLOAT32)

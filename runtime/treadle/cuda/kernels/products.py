@@ -8,14 +8,15 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from treadle.cuda.kernels import elementwise, gemv
+from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import load, load_as, share, store, unravel, within
 from treadle.cuda.kernels.rows import own_part
 from treadle.cuda.kernels.unpack import GROUP, PANEL, read_weights
 from treadle.cuda.packing import Packing
-from treadle.cuda.plan import Plan, Ref, cdiv, flatten, varying
+from treadle.cuda.plan import Plan, cdiv, flatten, varying
 from treadle.layout import QuantLayout, dense
 from treadle.memory import aligned
+from treadle.planning import Ref, as_matrices
 from treadle_interfaces import DataType
 
 FEW_ROWS = 4
@@ -141,9 +142,9 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
     parts = plan.splits(prod(tiles), min(16, inputs // 512), per_processor=4 if count <= 16 else 1)
     span = aligned(cdiv(inputs or 1, parts), tile["K"])
     parts = cdiv(inputs or 1, span)
-    target = out.expanded(-1)
+    target = out[..., None]
     if parts > 1:
-        target = plan.scratch((parts, *out.shape), DataType.FLOAT32).moved(0)
+        target = plan.scratch((parts, *out.shape), DataType.FLOAT32).axis_last(0)
     batches, (flat_target, flat_x, *flat_w) = flatten(
         [target, x, *([] if packing else [w])], len(batch)
     )
@@ -171,8 +172,8 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
         plan.launch(
             add_parts,
             (cdiv(size, 512),),
-            out=out.alias(dense((size,), out.dtype)),
-            partial=target.alias(dense((parts, size), target.dtype)),
+            out=out.shaped(size),
+            partial=target.shaped(parts, size),
             parts=varying(parts),
             count=size,
             BLOCK=512,
@@ -181,8 +182,8 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
 
 def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> None:
     count, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
-    x = elementwise.reshape(plan, x, (count, inputs))
-    out = out.alias(dense((count, outputs), out.dtype))
+    x = plan.reshape(x, count, inputs)
+    out = out.shaped(count, outputs)
     if isinstance(weight.layout, QuantLayout) and count <= FEW_ROWS:
         gemv.packed(plan, out, x, weight, bias)
     elif count == 1:
@@ -192,12 +193,7 @@ def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise:
 
 
 def matmul(plan: Plan, out: Ref, a: Ref, b: Ref, transpose_b: bool) -> None:
-    if len(b.shape) == 1:
-        b, out = b.expanded(0), out.expanded(-1)
-    elif not transpose_b:
-        b = b.moved(-2)
-    if len(a.shape) == 1:
-        a, out = a.expanded(0), out.expanded(-2)
+    out, a, b = as_matrices(out, a, b, transpose_b)
     a, b = (each.broadcast(out.shape[:-2] + each.shape[-2:]) for each in (a, b))
     _multiply(plan, out, a, b, bias=None, precise=True)
 
@@ -210,9 +206,9 @@ def embedding(plan: Plan, out: Ref, table: Ref, ids: Ref | None, **_: Any) -> No
         gather_rows,
         (cdiv(count * cdiv(length, GROUP.value), 128),),
         registers=128,
-        out=out.alias(dense((count, length), out.dtype)),
+        out=out.shaped(count, length),
         table=packing.argument(table) if packing else table,
-        ids=ids and elementwise.reshape(plan, ids, (count,)),
+        ids=ids and plan.reshape(ids, count),
         check=ids and plan.check("id"),
         count=varying(count),
         rows=varying(table.shape[-2]),

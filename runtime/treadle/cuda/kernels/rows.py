@@ -8,11 +8,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from treadle.cuda.kernels import elementwise
 from treadle.cuda.kernels.access import INFINITY, load, share, store, unravel
-from treadle.cuda.plan import Plan, Ref, cdiv, flatten, power_of_two, scalar, varying
-from treadle.layout import dense
+from treadle.cuda.plan import Plan, cdiv, flatten, power_of_two, scalar, varying
 from treadle.memory import aligned
+from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _LONG_ROW = 1 << 15
@@ -196,7 +195,7 @@ def launch_rows(
 
 
 def softmax(plan: Plan, out: Ref, x: Ref, axis: int) -> None:
-    launch_rows(plan, softmax_rows, {"out": out.moved(axis), "x": x.moved(axis)})
+    launch_rows(plan, softmax_rows, {"out": out.axis_last(axis), "x": x.axis_last(axis)})
 
 
 def norm(
@@ -217,8 +216,8 @@ def norm(
 
 def _as_rows(plan: Plan, out: Ref, x: Ref, axis: int | None) -> tuple[Ref, Ref]:
     """A reduction's output and input, with the reduced axis last in both."""
-    x = elementwise.reshape(plan, x, (x.layout.size,)) if axis is None else x.moved(axis)
-    return out.alias(dense((*x.shape[:-1], 1), out.dtype)), x
+    x = plan.reshape(x, x.layout.size) if axis is None else x.axis_last(axis)
+    return out.shaped(*x.shape[:-1], 1), x
 
 
 def _reduce(plan: Plan, kernel: Any, out: Ref, x: Ref, **arguments: Any) -> None:
