@@ -68,6 +68,17 @@ def test_no_op_reads_outside_its_inputs(cpu, width, at_end):
 
 
 @pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_long_products_read_only_their_operands(cpu, dtype, at_end):
+    x = np.random.default_rng(0).standard_normal((259, 531)).astype(dtype)
+    guarded, plain = cpu.factory.from_dlpack(fenced(x, at_end)), cpu.factory.from_numpy(x)
+    for rows in 1, 3, 7, 259:
+        for part in np.s_[:rows], np.s_[-rows:]:
+            results = (cpu.ops.linear(t[part], t, t[-1, -259:]) for t in (guarded, plain))
+            np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("at_end", [False, True])
 def test_repacking_reads_only_the_given_blocks(cpu, at_end):
     blocks = quantize(np.random.default_rng(0).standard_normal((5, 96), np.float32), "q4_0")
     weight = cpu.weights.put_quantized("w", fenced(blocks, at_end), "q4_0", (5, 96))

@@ -66,17 +66,25 @@ def test_quantized_products_hold_at_extreme_magnitudes(cpu, size):
     assert_close(result / size, x @ values.T, atol=2e-3)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "depth"), [("float32", 3077), ("float32", 1201), ("float32", 300), ("bfloat16", 1201)]
-)
+@pytest.mark.parametrize("depth", [301, 1201, 3077])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_products_that_span_several_cache_blocks_are_right_and_invariant(cpu, dtype, depth):
-    x, w = (cpu.factory.from_numpy(normal((rows, depth)), dtype) for rows in (150, 131))
+    x, w = (cpu.factory.from_numpy(normal((rows, depth)), dtype) for rows in (260, 131))
+    bias = cpu.factory.from_numpy(normal(131))
     exact = x.to_numpy().astype(np.float64) @ w.to_numpy().astype(np.float64).T
-    whole = cpu.ops.linear(x, w).to_numpy()
-    assert_close(whole, exact, atol=1e-3)
+    whole = cpu.ops.linear(x, w, bias).to_numpy()
+    assert_close(whole, exact + bias.to_numpy(), atol=1e-3)
     assert_close(x @ cpu.factory.from_tensor(cpu.ops.transpose(w)), exact, atol=1e-3)
-    for rows in 1, 3, 8, 13, 17:
-        assert cpu.ops.linear(x[-rows:], w).to_numpy().tobytes() == whole[-rows:].tobytes()
+    for rows in 1, 3, 8, 11, 13, 17:
+        assert cpu.ops.linear(x[-rows:], w, bias).to_numpy().tobytes() == whole[-rows:].tobytes()
+
+
+@pytest.mark.parametrize("qtype", ["q2_k", "q4_k", "q6_k", "iq4_xs"])
+def test_a_panel_unpacked_for_many_rows_gives_the_same_bits(cpu, qtype):
+    weight = cpu.weights.put_quantized("w", random_quantized(qtype, (70, 512))[0], qtype, (70, 512))
+    x = cpu.factory.from_numpy(normal((150, 512)) ** 5)
+    alone = [cpu.ops.linear(row, weight).to_numpy() for row in x]
+    assert cpu.ops.linear(x, weight).to_numpy().tobytes() == np.stack(alone).tobytes()
 
 
 @pytest.mark.parametrize("op", ["sum", "max", "argmax"])

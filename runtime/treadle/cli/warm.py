@@ -10,7 +10,8 @@ from treadle.quant import row_nbytes
 from treadle_interfaces import ComputeBackend, DataType, QuantType
 
 _SIZE = 64
-_TOKEN_COUNTS = 1, 2, 4, 8, 12, 48
+_WIDTHS = 256, 1024
+_TOKEN_COUNTS = 1, 2, 4, 8, 12, 48, 264
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def call_products(backend: ComputeBackend, dtype: DataType, qtypes: Iterable[QuantType]) -> None:
-    ops, make, shape = backend.ops, backend.factory, (_SIZE, 256)
-    weights: list[Any] = [make.zeros(shape, kind) for kind in DataType if kind.is_float]
+    ops, make = backend.ops, backend.factory
+    weights: list[Any] = [
+        make.zeros((_SIZE, width), kind) for kind in DataType if kind.is_float for width in _WIDTHS
+    ]
     for qtype in qtypes:
-        blocks = bytes(_SIZE * row_nbytes(qtype, 256))
+        blocks, shape = bytes(_SIZE * row_nbytes(qtype, 256)), (_SIZE, 256)
         weights.append(
             backend.weights.put_quantized(str(qtype), blocks, qtype, shape, replace=True)
         )
@@ -37,7 +40,7 @@ def call_products(backend: ComputeBackend, dtype: DataType, qtypes: Iterable[Qua
         ops.embedding(weight, make.zeros(1, "int64"), dtype)
         for tokens in _TOKEN_COUNTS:
             for bias in None, make.zeros(_SIZE, dtype):
-                ops.linear(make.zeros((tokens, 256), dtype), weight, bias)
+                ops.linear(make.zeros((tokens, weight.shape[1]), dtype), weight, bias)
 
 
 def call_attention(backend: ComputeBackend, dtype: DataType) -> None:

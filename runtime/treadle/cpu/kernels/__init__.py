@@ -50,6 +50,6 @@ def warm(layout: AnyLayout) -> None:
 
 @memoized
 def _warm_products(weight: Layout | QuantLayout) -> None:
-    for tokens in 1, 4, 8, 12, 510:
+    for tokens in 1, 4, 8, 12, 48, 510:
         x = dense((tokens, weight.shape[1]), DataType.FLOAT32)
         lower(PUBLIC["linear"].check(x, weight, None, False), 1)

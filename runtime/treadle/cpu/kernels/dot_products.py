@@ -7,20 +7,35 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
-from treadle.cpu.kernels.tiling import COLUMNS, ROOMY, ROWS, Sizes, item_of, plan_product
-from treadle.cpu.plan import Plan, Split, part
+from treadle.cpu.kernels.tiling import (
+    COLUMNS,
+    ROOMY,
+    ROWS,
+    Sizes,
+    item_of,
+    pairs_up,
+    plan_product,
+)
+from treadle.cpu.plan import Plan, Split, mine, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
     Static,
+    Tile,
+    dot_pairs,
     fma,
+    gather,
     lane_sums,
-    load,
+    load_pairs,
+    load_row,
     load_tile,
     maximum,
     minimum,
     prefetch,
     prefetch_rows,
+    primitive,
+    routine,
+    scatter_tile,
     stack,
     store_tile,
     transposed,
@@ -28,94 +43,163 @@ from treadle.cpu.vector import (
 )
 from treadle.memory import aligned
 from treadle.planning import Ref
+from treadle_interfaces import DataType
 
 MOST_TILES_ACROSS = 16
 PARKED = MOST_TILES_ACROSS * 24 * LANES
 _STRETCH_BYTES, _STRIP_BYTES = 24 << 10, 448 << 10
 """What should stay in the first and second levels of cache."""
+_PREFETCH_DISTANCE = 2048
 
 
 @dataclass(frozen=True)
 class Dots(Static):
     rows: int
     columns: int
+    unit: int
+    """Terms that a lane takes at once: 2 with the bfloat16 dot instruction, and otherwise 1."""
     few: bool
-    """Whether memory sets the pace, so that each step must prefetch as much as it reads."""
+    """Whether memory sets the pace. A tile's columns then lie far apart, and each moves on by one
+    from tile to tile, because memory delivers a few long streams faster than many short ones."""
 
     @property
-    def reads(self) -> int:
+    def step(self) -> int:
+        return self.unit * LANES
+
+    @property
+    def width(self) -> int:
         return self.columns * LANES
 
     @property
+    def reads(self) -> int:
+        return self.step * (1 if self.few else self.columns)
+
+    @property
+    def advance(self) -> int:
+        return 1 if self.few else self.columns
+
+    @property
     def stretch(self) -> int:
-        return aligned(_STRETCH_BYTES // (4 * self.rows), LANES)
+        return self.unit * aligned(_STRETCH_BYTES // (4 * self.rows), LANES)
+
+
+@primitive
+def _terms(tile: Dots, start: Pointer, rows: int, stride: int, valid: int) -> Tile:
+    if tile.unit == 2:
+        return load_pairs(start, rows, stride, valid, None)
+    return load_tile(start, rows, 1, stride, valid)
+
+
+@primitive
+def _add_terms(tile: Dots, values: Tile, weights: Tile, sums: Tile) -> Tile:
+    return (dot_pairs if tile.unit == 2 else fma)(values, weights, sums)
+
+
+@routine
+def _line_up(tile: Dots, copy: Pointer, w: Pointer, stride: int, columns: int, whole: int) -> None:
+    """Copy a tile's columns, in the order in which it reads them."""
+    for i in range(0, whole, tile.step):
+        terms = _terms(tile, w + i, tile.columns, stride, columns)
+        store_tile(copy + i // tile.step * tile.width, terms, LANES)
 
 
 def dot_products(
-    chunk: int, split: Split, tile: Dots, sizes: Sizes, a: Plane, b: Plane, bias: Any, out: Pointer
+    chunk: int,
+    split: Split,
+    tile: Dots,
+    sizes: Sizes,
+    a: Plane,
+    b: Plane,
+    bias: Any,
+    out: Pointer,
+    lead: int,
+    copies: Any,
 ) -> None:
-    """A stretch of a tile's rows stays in the first-level cache while a strip of `b` goes by."""
-    parked, whole = stack("float32", PARKED), sizes.depth - sizes.depth % LANES
+    """A stretch of a tile's rows stays in the first-level cache while a strip of `b` goes by.
+
+    Prefetching starts `lead` elements into the strip. With `copies`, each thread first lines the
+    strip up there, and then takes the rows whole while it fetches the next tile's.
+    """
+    parked, whole = stack("float32", PARKED), sizes.depth - sizes.depth % tile.step
+    gap = sizes.span if tile.few else 1
+    apart, stretch = gap * b.column, tile.stretch if copies is None else sizes.depth
     for item in part(split, chunk):
         matrix, first, last, start = item_of(sizes, item)
         a_corner, b_corner = corner(a, matrix, 0, 0), corner(b, matrix, 0, 0)
-        end = minimum(start + sizes.strip, sizes.columns)
-        ahead = b_corner + end * b.column
+        end = minimum(start + sizes.strip, sizes.span)
+        ahead = b_corner + (start * b.column + lead)
+        if copies is not None:
+            for left in range(start, end, tile.columns):
+                copy = mine(copies) + (left - start) * whole // tile.unit
+                _line_up(tile, copy, b_corner + left * b.column, apart, end - left, whole)
         for top in range(first, last, tile.rows):
             x, rows = a_corner + top * a.row, sizes.rows - top
-            for near in range(0, maximum(whole, 1), tile.stretch):
-                far = minimum(near + tile.stretch, whole)
-                for left in range(start, end, tile.columns):
-                    w, columns = b_corner + left * b.column, minimum(tile.columns, end - left)
-                    place = parked + (left - start) * tile.rows * LANES
+            for near in range(0, maximum(whole, 1), stretch):
+                far = minimum(near + stretch, whole)
+                for left in range(start, end, tile.advance):
+                    w = b_corner + left * b.column
+                    place = parked + (left - start) // tile.advance * tile.rows * tile.width
+                    columns = minimum(tile.columns, (sizes.columns - left + gap - 1) // gap)
                     sums = zeros("float32", tile.rows, tile.columns)
                     if near > 0:
-                        sums = load_tile(place, tile.rows, tile.columns, tile.reads)
-                    for i in range(near, far, LANES):
+                        sums = load_tile(place, tile.rows, tile.columns, tile.width)
+                    if copies is not None:
+                        copy = mine(copies) + (left - start) * whole // tile.unit
+                        soon = x + (tile.rows + (left - start) // tile.columns % tile.rows) * a.row
+                    for i in range(near, far, tile.step):
                         if tile.few:
-                            prefetch_rows(w + (tile.columns * b.column + i), tile.columns, b.column)
+                            prefetch_rows(ahead, tile.columns, apart)
                         else:
                             prefetch(ahead)
-                            ahead += sizes.pace
-                        weights = transposed(load_tile(w + i, tile.columns, 1, b.column, columns))
-                        sums = fma(load_tile(x + i, tile.rows, 1, a.row, rows), weights, sums)
+                        ahead += sizes.pace
+                        if copies is None:
+                            weights = transposed(_terms(tile, w + i, tile.columns, apart, columns))
+                        else:
+                            weights = load_row(copy, tile.columns)
+                            copy += tile.width
+                            prefetch(soon + i)
+                        values = _terms(tile, x + i, tile.rows, a.row, rows)
+                        sums = _add_terms(tile, values, weights, sums)
                     if far < whole:
-                        store_tile(place, sums, tile.reads)
+                        store_tile(place, sums, tile.width)
                         continue
-                    if whole < sizes.depth:
-                        rest = sizes.depth - whole
-                        ends = load_tile(w + whole, tile.columns, 1, b.column, columns, rest)
-                        values = load_tile(x + whole, tile.rows, 1, a.row, rows, rest)
+                    for i in range(whole, sizes.depth, LANES):
+                        ends = load_tile(w + i, tile.columns, 1, apart, columns, sizes.depth - i)
+                        values = load_tile(x + i, tile.rows, 1, a.row, rows, sizes.depth - i)
                         sums = fma(values, transposed(ends), sums)
                     results = lane_sums(sums)
                     if bias is not None:
-                        results += load(bias + left, columns)
+                        results += gather(bias + left, gap, columns)
                     target = out + ((matrix * sizes.rows + top) * sizes.columns + left)
-                    store_tile(target, results, sizes.columns, rows, columns)
+                    scatter_tile(target, results, sizes.columns, gap, rows, columns)
 
 
-def _aligned_rows(plan: Plan, x: Ref, reused: bool) -> Ref:
-    """Float32. If `reused`, its rows start on cache lines and do not compete for the same sets."""
-    *outer, length = x.shape
-    awkward = reused and outer[-1] > 1 and (x.strides[-2] % 16 or x.strides[-2] % 1024 == 0)
-    if x.dtype == "float32" and not awkward:
+def _aligned_rows(plan: Plan, x: Ref, dtype: DataType, reused: bool) -> Ref:
+    """If `reused`, its rows start on cache lines and do not compete for the same sets."""
+    (*outer, length), line = x.shape, 64 // dtype.itemsize
+    crowded = x.strides[-2] % line or x.strides[-2] % (64 * line) == 0
+    if x.dtype is dtype and not (reused and outer[-1] > 1 and crowded):
         return with_adjacent_rows(plan, x)
-    padded = plan.scratch((*outer, aligned(length, 16) | 16 if reused else length))
-    copy = padded[..., :length]
-    plan.copy(copy, x)
+    padded = plan.scratch((*outer, aligned(length, line) | line if reused else length), dtype)
+    plan.copy(copy := padded[..., :length], x)
     return copy
 
 
 def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> None:
     """The columns of `b` are contiguous."""
-    rows, (depth, columns) = a.shape[-2], b.shape[-2:]
+    rows, (depth, columns), paired = a.shape[-2], b.shape[-2:], pairs_up(a, b)
     if rows <= 4:
-        tile = Dots(1, 4, True) if rows == 1 else Dots(4, COLUMNS, True)
-    elif ROOMY and rows in (7, 8, 13, 14, 15, 16):
-        tile = Dots(8, 3, rows <= 8)
+        shape = (1, 4) if rows == 1 else (4, COLUMNS)
     else:
-        tile = Dots(ROWS, COLUMNS, rows <= 2 * ROWS)
+        shape = (8, 3) if ROOMY and rows in (7, 8, 13, 14, 15, 16) else (ROWS, COLUMNS)
+    tile = Dots(*shape, 1 + paired, few=rows <= 16)
     fitting = _STRIP_BYTES // (tile.columns * depth * b.dtype.itemsize)
-    across = 1 if tile.few else max(1, min(fitting, MOST_TILES_ACROSS))
-    a = _aligned_rows(plan, a, reused=columns >= 64)
-    plan_product(plan, dot_products, tile, across * tile.columns, out, a, b, bias)
+    across = 1 if rows <= 4 else max(1, min(fitting, MOST_TILES_ACROSS // (1 + tile.few)))
+    strip = across * tile.advance
+    span = -(-columns // tile.columns) if tile.few else columns
+    lead = _PREFETCH_DISTANCE // b.dtype.itemsize if rows <= 4 else strip * b.strides[-1]
+    # A narrower weight would grow in its copy, which costs more than the order gains.
+    lined_up = rows >= 256 and b.dtype.itemsize * tile.unit == 4
+    copies = plan.own_scratch(strip * depth // tile.unit) if lined_up else None
+    a = _aligned_rows(plan, a, a.dtype if paired else DataType.FLOAT32, reused=columns >= 64)
+    plan_product(plan, dot_products, tile, strip, span, out, a, b, bias, lead, copies)

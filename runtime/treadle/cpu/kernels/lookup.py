@@ -3,9 +3,8 @@
 from math import prod
 from typing import Any, NamedTuple
 
-from treadle.cpu.kernels import panels, repack
-from treadle.cpu.kernels.panels import GROUP, PANEL_ROWS, Packing
-from treadle.cpu.kernels.rounding import QUADS
+from treadle.cpu.kernels import repack
+from treadle.cpu.kernels.panels import GROUP, PANEL_ROWS, QUADS, Packing
 from treadle.cpu.kernels.strided import Rows, contiguous, row_of
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Split, fault, part
@@ -55,13 +54,13 @@ def _decode_group(packing: Packing, panel: Pointer, group: int, lane: int, out: 
         return place[lane]
 
     for quad in range(QUADS):
-        codes[quad] = of_this_row(panels.quad_codes(packing, panel, group, quad))
+        codes[quad] = of_this_row(packing.codes(panel, group, quad))
     for span in range(packing.spans):
         start, size = span * packing.form.span, packing.form.span
         levels = load_row(pointer_to("uint8", codes) + start, size // LANES) - packing.zero
-        values = levels.to("float32") * of_this_row(panels.scales(packing, panel, group, span))
+        values = levels.to("float32") * of_this_row(packing.scales(panel, group, span))
         if packing.has_minimum:
-            values += of_this_row(panels.minimums(packing, panel, group, span))
+            values += of_this_row(packing.minimums(panel, group, span))
         store_tile(out + start, values, 0)
 
 

@@ -7,12 +7,18 @@ the same in any tile.
 from math import ceil
 from typing import Any, NamedTuple
 
-from treadle.cpu.kernels import panels
-from treadle.cpu.kernels.panels import COLUMNS, GROUP, PANEL_ROWS, Packing
+from treadle.cpu.kernels.panels import (
+    COLUMNS,
+    GROUP,
+    PANEL_ROWS,
+    QUADS,
+    Packing,
+    Unpacked,
+    unpack_group,
+)
 from treadle.cpu.kernels.repack import packing_of, panel_nbytes
 from treadle.cpu.kernels.rounding import (
     FIRST_HALF,
-    QUADS,
     STEP,
     STREAM_HEADER,
     SUM,
@@ -21,7 +27,7 @@ from treadle.cpu.kernels.rounding import (
     rounded,
 )
 from treadle.cpu.kernels.strided import Rows, row_of
-from treadle.cpu.plan import Plan, Split, part
+from treadle.cpu.plan import Plan, Split, mine, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     Pointer,
@@ -35,13 +41,17 @@ from treadle.cpu.vector import (
     primitive,
     spread,
     store_tile,
+    to,
     zeros,
 )
 from treadle.cpu.vector.integers import code_bias, dot_bytes
 from treadle.planning import Ref
+from treadle_interfaces import DataType
 
-_PREFETCH_DISTANCE = 4096
-_TILE_HEIGHTS = {"avx512-vnni": (4, 6, 8), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
+X: dict = {}
+
+_PREFETCH_DISTANCE = 8192
+_TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
 _STREAM_BYTES = 512 << 10
 """How much of the activations should stay in the second-level cache while panels go by."""
 
@@ -50,6 +60,7 @@ class Sizes(NamedTuple):
     tokens: int
     outputs: int
     panels: int
+    groups: int
     tiles: int
     tiles_at_once: int
     lead: int
@@ -69,7 +80,7 @@ def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x
         )
         terms = (
             (
-                panels.quad_codes(packing, panel, group, quad),
+                packing.codes(panel, group, quad),
                 spread(x + quad, tile.count, TOKEN_CELLS),
             )
             for quad in range(span * quads, (span + 1) * quads)
@@ -77,13 +88,11 @@ def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x
         # Starting from the codes' sum takes the weights' zero point out for free.
         start = sums * (packing.zero - code_bias(packing.largest))
         dots = dot_bytes(start, terms, packing.largest).to("float32")
-        scales = panels.scales(packing, panel, group, span)
+        scales = packing.scales(panel, group, span)
         product = dots * scales if product is None else fma(dots, scales, product)
         if packing.has_minimum:
             # Sum the codes, not the inputs: the rounding error then cancels against the minimum.
-            product = fma(
-                -panels.minimums(packing, panel, group, span), sums.to("float32"), product
-            )
+            product = fma(-packing.minimums(panel, group, span), sums.to("float32"), product)
     assert product is not None
     return product
 
@@ -95,14 +104,21 @@ def quantized_product(
     tile: Tokens,
     sizes: Sizes,
     weights: Rows,
+    copies: Any,
     streams: Rows,
     bias: Any,
     out: Pointer,
 ) -> None:
+    """With `copies`, each thread unpacks a panel there once for all the tiles that meet it."""
     for item in part(split, chunk):
         batch, index = (0, item) if item < sizes.panels else divmod(item, sizes.panels)
-        panel, first = row_of(weights, index), batch * sizes.tiles_at_once
-        ahead = panel + sizes.lead
+        first, ahead = batch * sizes.tiles_at_once, row_of(weights, index) + sizes.lead
+        if copies is None:
+            panel = row_of(weights, index)
+        else:
+            panel = mine(copies)
+            for group in range(sizes.groups):
+                unpack_group(packing, row_of(weights, index), group, panel)
         for stream in range(first, minimum(first + sizes.tiles_at_once, sizes.tiles)):
             x: Any = row_of(streams, stream) + STREAM_HEADER
             top, left = stream * tile.count, index * PANEL_ROWS
@@ -111,7 +127,7 @@ def quantized_product(
                 prefetch_rows(target + column, tile.count, sizes.outputs)
             sums = zeros("float32", tile.count, COLUMNS)
             for _ in range(row_of(streams, stream)[0]):
-                group = x[tile.group_at]
+                group = to("int64", x[tile.group_at])
                 for _ in range(sizes.lines):
                     prefetch(ahead)
                     ahead += sizes.pace
@@ -129,6 +145,13 @@ def _tile(tokens: int) -> Tokens:
     return Tokens(min(heights, key=lambda height: -(-tokens // height) * (height + 0.5)))
 
 
+def _worth_unpacking(packing: Packing, tiles: int) -> bool:
+    """With AVX-512 VNNI, spare units hide the unpacking of all but the most intricate forms."""
+    if TARGET.isa == "avx512-vnni":
+        return packing.spans > 1 and tiles >= 20
+    return packing.form.bits < 8 and tiles >= 8
+
+
 def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) -> None:
     tokens = out.shape[0]
     (outputs, inputs), tile = weight.shape, _tile(tokens)
@@ -140,9 +163,15 @@ def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) 
     lead = _PREFETCH_DISTANCE if at_once == 1 else weights.stride
     each = weights.stride / max(1, at_once * inputs // GROUP)
     lines = max(1, ceil(each / 64))
-    sizes = Sizes(tokens, outputs, count, tiles, at_once, lead, lines, ceil(each / lines))
+    sizes = Sizes(
+        tokens, outputs, count, inputs // GROUP, tiles, at_once, lead, lines, ceil(each / lines)
+    )
     cost = weights.stride / 25 + sizes.tiles_at_once * tile.count * inputs * PANEL_ROWS / 250
-    args = packing_of(weight.layout.qtype), tile, sizes, weights, streams, bias, out
+    packing, copies = packing_of(weight.layout.qtype), None
+    if _worth_unpacking(packing, at_once):
+        packing = Unpacked(packing.form)
+        copies = plan.own_scratch(sizes.groups * packing.group_nbytes, DataType.UINT8)
+    args = packing, tile, sizes, weights, copies, streams, bias, out
     plan.over(quantized_product, batches * count, 10 + cost, *args)
 
 

@@ -7,17 +7,29 @@ unit for a whole register of rows, and a product reads its panel as one stream.
 
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.cpu.target import TARGET
-from treadle.cpu.vector import LANES, Pointer, Static, Tile, load_row, pointer_to, primitive, where
+from treadle.cpu.vector import (
+    LANES,
+    Pointer,
+    Static,
+    Tile,
+    load_row,
+    pointer_to,
+    primitive,
+    store_tile,
+    where,
+)
 from treadle.cpu.vector.integers import look_up_bytes
 from treadle.quant.form import Blocks, Bytes, Factor, Form
 
 GROUP = 32
-"""Columns that share an activation scale. Their codes are eight quads of four bytes."""
+"""Columns that share an activation scale."""
+QUADS = GROUP // 4
 PANEL_ROWS = 32 if LANES == 16 else 16 if TARGET.registers == 32 or LANES == 8 else 8
 COLUMNS = PANEL_ROWS // LANES
 
@@ -113,68 +125,91 @@ class Packing(Static):
         parts: list[Any] = [*halves, *factors, words.reshape(count, self.groups * bits)]
         return np.concatenate([np.ascontiguousarray(x).view(np.uint8) for x in parts], axis=1)
 
+    def codes(self, panel: Pointer, group: Any, quad: int) -> Tile:
+        """Four columns' levels, each plus `zero`, as the bytes of each row's lane."""
+        form, within = self.form, Tile.of(group) & self.groups - 1
+        words = self._unit(panel, group, "int32", within * 4 * form.bits + self.words_at)
+        spaced = form.levels.step - 1 if isinstance(form.levels, range) else 0
+        codes = Tile.of(0, "int32")
+        for word, shift, width, low in quad_fields(form.bits)[quad]:
+            packed, place = load_row(words + word * PANEL_ROWS, COLUMNS), low + spaced
+            moved = packed >> shift - place if shift >= place else packed << place - shift
+            codes = codes | moved & _byte_mask(width) << place
+        if isinstance(form.levels, range):
+            return codes
+        return look_up_bytes([level + self.zero for level in form.levels], codes)
+
+    def scales(self, panel: Pointer, group: Any, span: int) -> Tile:
+        """What each row's levels are multiplied by, in one span of a group."""
+        scale = Tile.of(self.form.unit)
+        if self.form.factor is not None:
+            scale *= self._factor(panel, group, span, False)
+        if self.form.scale:
+            scale *= load_row(self._unit(panel, group, "float16", 0), COLUMNS)
+        return scale
+
+    def minimums(self, panel: Pointer, group: Any, span: int) -> Tile:
+        """What is added to each row's scaled levels, where the form has a minimum."""
+        minimum = load_row(self._unit(panel, group, "float16", 2 * self.form.scale), COLUMNS)
+        if self.form.factor is None:
+            return minimum
+        return minimum * self._factor(panel, group, span, True)
+
+    def _unit(self, panel: Pointer, group: Any, dtype: str, at: Any) -> Pointer:
+        """The unit at byte `at` of the record that holds this group."""
+        block = Tile.of(group) >> self.groups.bit_length() - 1
+        return pointer_to(dtype, panel + (block * self.form.nbytes + at) * PANEL_ROWS)
+
+    def _factor(self, panel: Pointer, group: Any, span: int, of_minimum: bool) -> Tile:
+        kind, start = self.form.factor, self.min_factors_at if of_minimum else self.factors_at
+        at = (Tile.of(group) & self.groups - 1) * self.spans + span + start
+        dtype = "int8" if kind is Factor.INT8 else "uint8"
+        byte = load_row(self._unit(panel, group, dtype, at), COLUMNS)
+        if kind is Factor.E8M0:
+            return where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).bits_as("float32")
+        if kind is Factor.UE4M3:
+            size = byte & 0x7F
+            normal = ((size << 20) + (119 << 23)).bits_as("float32")
+            return where(byte == 0x7F, 0, where(size < 8, size.to("float32") * 2.0**-10, normal))
+        if kind is Factor.UINT4:
+            byte = byte >> 4 if of_minimum else byte & 15
+        return byte.to("float32")
+
 
 def _byte_mask(width: int) -> int:
     return ((1 << width) - 1) * 0x01010101
 
 
-def _unit(packing: Packing, panel: Pointer, group: Any, dtype: str, at: Any) -> Pointer:
-    """The unit at byte `at` of the record that holds this group."""
-    block = Tile.of(group) >> packing.groups.bit_length() - 1
-    return pointer_to(dtype, panel + (block * packing.form.nbytes + at) * PANEL_ROWS)
+@dataclass(frozen=True)
+class Unpacked(Packing):
+    """A panel's working copy: for each group, its codes as bytes and the rest as float32."""
 
+    @cached_property
+    def group_nbytes(self) -> int:
+        return 4 * (QUADS + self.spans * (1 + self.has_minimum)) * PANEL_ROWS
 
-def _words(packing: Packing, panel: Pointer, group: Any) -> Pointer:
-    within = Tile.of(group) & packing.groups - 1
-    return _unit(packing, panel, group, "int32", within * 4 * packing.form.bits + packing.words_at)
+    def place(self, panel: Pointer, group: Any, dtype: str, part: int) -> Pointer:
+        return pointer_to(
+            dtype, panel + (Tile.of(group) * self.group_nbytes + 4 * part * PANEL_ROWS)
+        )
 
+    def codes(self, panel: Pointer, group: Any, quad: int) -> Tile:
+        return load_row(self.place(panel, group, "int32", quad), COLUMNS)
 
-@primitive
-def quad_codes(packing: Packing, panel: Pointer, group: int, quad: int) -> Tile:
-    """Four columns' levels, each plus `packing.zero`, as the bytes of each row's lane."""
-    form, words = packing.form, _words(packing, panel, group)
-    spaced = form.levels.step - 1 if isinstance(form.levels, range) else 0
-    codes = Tile.of(0, "int32")
-    for word, shift, width, low in quad_fields(form.bits)[quad]:
-        packed, place = load_row(words + word * PANEL_ROWS, COLUMNS), low + spaced
-        moved = packed >> shift - place if shift >= place else packed << place - shift
-        codes = codes | moved & _byte_mask(width) << place
-    if isinstance(form.levels, range):
-        return codes
-    return look_up_bytes([level + packing.zero for level in form.levels], codes)
+    def scales(self, panel: Pointer, group: Any, span: int) -> Tile:
+        return load_row(self.place(panel, group, "float32", QUADS + span), COLUMNS)
 
-
-def _factor(packing: Packing, panel: Pointer, group: Any, span: int, of_minimum: bool) -> Tile:
-    kind, start = packing.form.factor, packing.min_factors_at if of_minimum else packing.factors_at
-    at = (Tile.of(group) & packing.groups - 1) * packing.spans + span + start
-    dtype = "int8" if kind is Factor.INT8 else "uint8"
-    byte = load_row(_unit(packing, panel, group, dtype, at), COLUMNS)
-    if kind is Factor.E8M0:
-        return where(byte < 2, (byte + 1) << 21, (byte - 1) << 23).bits_as("float32")
-    if kind is Factor.UE4M3:
-        size = byte & 0x7F
-        normal = ((size << 20) + (119 << 23)).bits_as("float32")
-        return where(byte == 0x7F, 0, where(size < 8, size.to("float32") * 2.0**-10, normal))
-    if kind is Factor.UINT4:
-        byte = byte >> 4 if of_minimum else byte & 15
-    return byte.to("float32")
+    def minimums(self, panel: Pointer, group: Any, span: int) -> Tile:
+        return self.scales(panel, group, self.spans + span)
 
 
 @primitive
-def scales(packing: Packing, panel: Pointer, group: int, span: int) -> Tile:
-    """What each row's levels are multiplied by, in one span of a group."""
-    form, scale = packing.form, Tile.of(packing.form.unit)
-    if form.factor is not None:
-        scale *= _factor(packing, panel, group, span, False)
-    if form.scale:
-        scale *= load_row(_unit(packing, panel, group, "float16", 0), COLUMNS)
-    return scale
-
-
-@primitive
-def minimums(packing: Packing, panel: Pointer, group: int, span: int) -> Tile:
-    """What is added to each row's scaled levels, where the form has a minimum."""
-    minimum = load_row(_unit(packing, panel, group, "float16", 2 * packing.form.scale), COLUMNS)
-    if packing.form.factor is None:
-        return minimum
-    return minimum * _factor(packing, panel, group, span, True)
+def unpack_group(copy: Unpacked, source: Pointer, group: int, target: Pointer) -> None:
+    packing, spans = Packing(copy.form), range(copy.spans)
+    parts = chain(
+        (packing.codes(source, group, quad) for quad in range(QUADS)),
+        (packing.scales(source, group, span) for span in spans),
+        (packing.minimums(source, group, span) for span in spans if copy.has_minimum),
+    )
+    for at, part in enumerate(parts):
+        store_tile(copy.place(target, group, part.kind, at), part, 0)

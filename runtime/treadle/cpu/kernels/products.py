@@ -12,13 +12,14 @@ from treadle.cpu.kernels.strided import (
     writing,
 )
 from treadle.cpu.kernels.table import lowers
+from treadle.cpu.kernels.tiling import pairs_up
 from treadle.cpu.plan import Plan
 from treadle.cpu.vector import LANES
 from treadle.layout import QuantLayout
 from treadle.planning import Ref, as_matrices
 from treadle_interfaces import DataType
 
-_SHORT_ROWS = 1536
+_SHORT_ROWS = 512
 
 
 def _times_rows(plan: Plan, out: Ref, a: Ref, rows: Ref, bias: Ref | None, slabs: bool) -> None:
@@ -41,10 +42,10 @@ def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise:
         if streams is not None:
             panel_products.product(plan, sums, streams, weight, bias)
         else:
-            # The two kinds add in different orders, so the batch must not decide. Slabs are a
-            # tenth faster on many rows, and on few they keep up only with these weights.
-            short = weight.dtype == "float32" and weight.shape[1] <= _SHORT_ROWS
-            slabs = short or slab_products.pairs_up(x, weight)
+            # The two kinds add in different orders, so the batch must not decide. Dots are faster
+            # on few rows and slabs on many, the more so the shorter the rows are.
+            short = weight.shape[1] <= _SHORT_ROWS
+            slabs = short and (weight.dtype == "float32" or pairs_up(x, weight))
             _times_rows(plan, sums, flattened(plan, x), weight, bias, slabs)
 
 

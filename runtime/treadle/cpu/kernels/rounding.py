@@ -9,7 +9,7 @@ there, so their results do not change.
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.cpu.kernels.panels import GROUP
+from treadle.cpu.kernels.panels import GROUP, QUADS
 from treadle.cpu.kernels.strided import Rows, as_rows, row_of
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
@@ -41,7 +41,6 @@ OUTLIER = 12
 """A group gets a second pass if its largest magnitude is this many times its mean."""
 
 # The 32-bit cells of one token in an entry. The sums are negated.
-QUADS = GROUP // 4
 STEP, SUM, FIRST_HALF, SECOND_HALF, TOKEN_CELLS = range(QUADS, QUADS + 5)
 STREAM_HEADER = 16
 

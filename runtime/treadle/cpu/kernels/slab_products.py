@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
-from treadle.cpu.kernels.tiling import COLUMNS, ROOMY, ROWS, Sizes, item_of, plan_product
+from treadle.cpu.kernels.tiling import COLUMNS, ROOMY, ROWS, Sizes, item_of, pairs_up, plan_product
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
-    HAS_BFLOAT_DOT,
     LANES,
     Pointer,
     Static,
@@ -148,22 +147,16 @@ def slab_products(
                 store_tile(target, sums, sizes.columns, rows, columns)
 
 
-def pairs_up(a: Ref, b: Ref) -> bool:
-    return HAS_BFLOAT_DOT and a.dtype == b.dtype == "bfloat16"
-
-
 def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: bool) -> None:
     """The columns of `b` are contiguous if `turned`, and otherwise its rows are."""
     rows, paired = a.shape[-2], turned and pairs_up(a, b)
     if rows > (8 if ROOMY and turned else 4):
         shape = ROWS, COLUMNS, DEPTH
     elif turned:  # Short slabs keep fetching and arithmetic overlapped.
-        shape = (
-            (1, 2 if a.shape[-1] < 1024 else 1, 16) if rows == 1 else (4 if rows <= 4 else 8, 2, 64)
-        )
+        shape = (1, 2, 16) if rows == 1 else (4 if rows <= 4 else 8, 2, 64)
     else:
         shape = 1 if rows == 1 else 4, COLUMNS, DEPTH
     tile = Slabs(*shape, 1 + paired, turned, few=rows <= shape[0] != ROWS)
     ready = paired or a.dtype == "float32"
     a = with_adjacent_rows(plan, a) if ready else plan.copied(a, DataType.FLOAT32)
-    plan_product(plan, slab_products, tile, tile.width, out, a, b, bias)
+    plan_product(plan, slab_products, tile, tile.width, b.shape[-1], out, a, b, bias)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from treadle.cpu.kernels.strided import Plane, plane
 from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
-from treadle.cpu.vector import minimum, routine
+from treadle.cpu.vector import HAS_BFLOAT_DOT, minimum, routine
 from treadle.planning import Ref
 
 ROOMY = TARGET.registers == 32
@@ -27,6 +27,8 @@ class Sizes(NamedTuple):
     depth: int
     block: int
     blocks: int
+    span: int
+    """The columns at which a tile may start."""
     strip: int
     strips: int
     pace: int
@@ -42,6 +44,10 @@ def item_of(sizes: Sizes, item: int) -> tuple[int, int, int, int]:
     return matrix, first, minimum(first + sizes.block, sizes.rows), strip * sizes.strip
 
 
+def pairs_up(a: Ref, b: Ref) -> bool:
+    return HAS_BFLOAT_DOT and a.dtype == b.dtype == "bfloat16"
+
+
 def _matrices(plan: Plan, x: Ref, batch: list[int]) -> Plane:
     *outer, row, column = x.layout.broadcast((*batch, *x.shape[-2:])).strides
     return plane(plan, x, list(zip(batch, outer, strict=True)), row, column)
@@ -52,20 +58,24 @@ def plan_product(
     kernel: Callable[..., None],
     tile: Any,
     strip: int,
+    span: int,
     out: Ref,
     a: Ref,
     b: Ref,
     bias: Ref | None,
+    *rest: Any,
 ) -> None:
     """`tile` has `rows`, and `reads`: how many elements of `b` one step takes."""
     *batch, rows, columns = out.shape
-    depth, strips = a.shape[-1], -(-columns // strip)
-    fitting = max(tile.rows, min(_MOST_ROWS, _MOST_WORK // (depth * strip)))
+    depth, strips = a.shape[-1], -(-span // strip)
+    width = strip * -(-columns // span)
+    fitting = max(tile.rows, min(_MOST_ROWS, _MOST_WORK // (depth * width)))
     if prod(batch) * strips < 3 * plan.threads:  # Too few strips to share out evenly.
         fitting = min(fitting, max(8 * tile.rows, -(-rows // plan.threads)))
     tiles = -(-rows // (-(-rows // fitting) * tile.rows))
     block, pace = tiles * tile.rows, min(-(-tile.reads // tiles), 64 // b.dtype.itemsize)
-    sizes = Sizes(rows, columns, depth, block, -(-rows // block), strip, strips, pace)
-    items, cost = prod(batch) * sizes.blocks * strips, 20 + depth * strip * (0.1 + block / 100)
+    sizes = Sizes(rows, columns, depth, block, -(-rows // block), span, strip, strips, pace)
+    items = prod(batch) * sizes.blocks * strips
+    cost = 20 + depth * width * (0.1 + block / 100)
     matrices = _matrices(plan, a, batch), _matrices(plan, b, batch)
-    plan.over(kernel, items, cost, tile, sizes, *matrices, bias, out)
+    plan.over(kernel, items, cost, tile, sizes, *matrices, bias, out, *rest)

@@ -200,6 +200,16 @@ def store_tile(
                 store(row + Tile.of(pitch) * c, register, _less(count, c * LANES))
 
 
+@primitive
+def scatter_tile(
+    pointer: Pointer, column: Tile, stride: int, step: int, valid: int, count: int
+) -> None:
+    """Like `store_tile` for one column of registers, with lanes `step` elements apart."""
+    for r, row in enumerate(row_pointers(pointer, column.rows, stride, None)):
+        with emit().if_then((Tile.of(valid) > r).value):
+            scatter(row, step, Tile(column.kind, [column.grid[r]]), count)
+
+
 def _less(count: Any, used: int) -> Any:
     return None if count is None else count - used
 
