@@ -104,6 +104,16 @@ def test_transposes_are_right_past_one_block(cpu):
     np.testing.assert_array_equal(x.to_dtype("int8"), a.swapaxes(1, 2).astype(np.int8))
 
 
+@pytest.mark.parametrize("width", [1024, 1031])
+def test_outputs_too_large_for_the_cache_are_right(cpu, width):
+    a = normal((4100, width))
+    x = cpu.factory.from_numpy(a)
+    np.testing.assert_array_equal(x + x[0], a + a[0])
+    np.testing.assert_array_equal(x.to_dtype("int64"), a.astype(np.int64))
+    np.testing.assert_array_equal(cpu.ops.concat([x[:1], x]), np.concatenate([a[:1], a]))
+    assert (cpu.factory.full(4 * a.size + 1, 7, "uint8").to_numpy() == 7).all()
+
+
 def test_results_have_the_same_bits_on_any_number_of_threads():
     x, w, q = normal((70, 512)), normal((300, 512)), normal((2, 4, 300, 32))
 

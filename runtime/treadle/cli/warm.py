@@ -81,7 +81,8 @@ def call_the_rest(backend: ComputeBackend, dtype: DataType) -> None:
     make.from_tensor(make.zeros(2, "int32"), "int64")
     ops.concat([ops.transpose(x), ops.gelu(x, "tanh"), ops.silu_mul(x, x), x @ x])
     ops.stack([ops.where(flags, x, x), ops.where(flags, x, 0)])
-    ops.top_k(x, 1)
+    for k in 1, _SIZE:
+        ops.top_k(x, k)
     ops.sample(x, 0, 0)
 
 

@@ -23,6 +23,7 @@ from treadle.cpu.vector import (
     minimum,
     primitive,
     routine,
+    stack,
     store,
     to,
     total,
@@ -39,6 +40,8 @@ _LAST_INDEX = 2**32 - 1
 _LEAST_RANK = -(2**31)
 _GROUP_REGISTERS = 8
 _GROUPS = _GROUP_REGISTERS * LANES
+_SHORT_ROW = 128
+_KEYS = _SHORT_ROW + LANES
 _BAD_HISTORY = len(SETTINGS)
 
 
@@ -106,10 +109,30 @@ def top_k_rows(
             heap[size], values[row * k + size] = index, source[index]
 
 
+def rank_rows(
+    chunk: int, split: Split, n: int, x: Rows, k: int, values: Pointer, indices: Pointer
+) -> None:
+    """In a short row, a value's place is the number that beat it."""
+    keys = stack("int64", _KEYS)
+    for row in part(split, chunk):
+        source = row_of(x, row)
+        store(keys + n, _LEAST_RANK << 32)
+        for index in range(n):
+            keys[index] = _key(source, index)
+        for index in range(n):
+            place = 0
+            for i in range(0, n, LANES):
+                place += how_many(load(keys + i) > keys[index])
+            if place < k:
+                indices[row * k + place], values[row * k + place] = index, source[index]
+
+
 @lowers("top_k")
 def top_k(plan: Plan, values: Ref, indices: Ref, x: Ref, k: int) -> None:
     rows, n = prod(x.shape[:-1]), x.shape[-1]
-    plan.over(top_k_rows, rows, 0.1 * n + 150 * k, n, as_rows(plan, x), k, values, indices)
+    ranked = n <= _SHORT_ROW and n * n <= 400 * k
+    kernel, cost = (rank_rows, 0.05 * n * n) if ranked else (top_k_rows, 0.1 * n + 150 * k)
+    plan.over(kernel, rows, cost, n, as_rows(plan, x), k, values, indices)
 
 
 class Settings(NamedTuple):

@@ -199,7 +199,7 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> None:
     span = -(-columns // tile.columns) if tile.few else columns
     lead = _PREFETCH_DISTANCE // b.dtype.itemsize if rows <= 4 else strip * b.strides[-1]
     # A narrower weight would grow in its copy, which costs more than the order gains.
-    lined_up = rows >= 256 and b.dtype.itemsize * tile.unit == 4
+    lined_up = rows >= 256 and across >= tile.rows and b.dtype.itemsize * tile.unit == 4
     copies = plan.own_scratch(strip * depth // tile.unit) if lined_up else None
     a = _aligned_rows(plan, a, a.dtype if paired else DataType.FLOAT32, reused=columns >= 64)
     plan_product(plan, dot_products, tile, strip, span, out, a, b, bias, lead, copies)

@@ -9,7 +9,16 @@ from treadle.cpu import vector
 from treadle.cpu.kernels.strided import elementwise, same
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan
-from treadle.cpu.vector import Tile, maximum, normal_cdf, primitive, times_sigmoid
+from treadle.cpu.vector import (
+    LAST_DEVIATION,
+    Tile,
+    fma,
+    maximum,
+    minimum,
+    normal_tail,
+    primitive,
+    times_sigmoid,
+)
 from treadle.planning import Ref
 from treadle_interfaces import Scalar
 
@@ -53,7 +62,8 @@ def silu_mul(gate: Tile, up: Tile) -> Tile:
 
 @primitive
 def gelu_exact(x: Tile) -> Any:
-    return maximum(x, -3e38) * normal_cdf(x)
+    size = minimum(abs(x), LAST_DEVIATION)
+    return fma(-size, normal_tail(size), maximum(x, 0))
 
 
 @primitive

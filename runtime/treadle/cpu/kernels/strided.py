@@ -14,6 +14,7 @@ from treadle.cpu.vector import (
     Pointer,
     Static,
     Tile,
+    end_streams,
     flipped,
     gather,
     load,
@@ -26,6 +27,7 @@ from treadle.cpu.vector import (
     stack,
     store,
     store_tile,
+    stream_out,
 )
 from treadle.layout import merged_axes
 from treadle.planning import Ref
@@ -33,6 +35,7 @@ from treadle_interfaces import DataType, Scalar
 
 _BLOCK_SIDE = 64
 _BLOCK_AREA = _BLOCK_SIDE**2
+_BEYOND_CACHE = 16 << 20
 
 
 class Plane(NamedTuple):
@@ -57,9 +60,10 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps(Static):
-    """Each operand's stride along the lanes, where it is 0 or 1, and otherwise None."""
-
     known: tuple[int | None, ...]
+    """Each operand's stride along the lanes, where it is 0 or 1, and otherwise None."""
+    streams: bool
+    """Whether the output goes straight to memory, past the cache."""
 
 
 def plane(plan: Plan, ref: Ref, outer: list[tuple[int, int]], row: int, column: int) -> Plane:
@@ -108,7 +112,10 @@ def _evaluate(formula: Any, steps: Steps, planes: Any, starts: Any, *place: int)
         places.append((start + (row * of.row + column * step), step))
     (target, step), *sources = places
     value = formula(*(gather(*source, count) for source in sources))
-    scatter(target, step, saturated(target, value), count)
+    if steps.streams and isinstance(count, int):
+        stream_out(target, saturated(target, value))
+    else:
+        scatter(target, step, saturated(target, value), count)
 
 
 def apply_formula(
@@ -133,6 +140,8 @@ def apply_formula(
                 _evaluate(formula, steps, planes, starts, row, column, LANES)
             if whole < width:
                 _evaluate(formula, steps, planes, starts, row, whole, width - whole)
+    if steps.streams:
+        end_streams()
 
 
 @routine
@@ -192,6 +201,13 @@ def _operand(plan: Plan, value: Ref | Scalar, dtype: DataType) -> Ref:
         return plan.constant(value, "float32" if dtype.is_float else dtype)
 
 
+def _may_stream(out: Ref, columns: int) -> bool:
+    """Whether `out` would leave the cache before it is read, and its registers are aligned."""
+    whole_lines = columns == out.layout.size or columns * out.dtype.itemsize % 64 == 0
+    lines_up = out.layout.is_contiguous and out.offset % 64 == 0 and whole_lines
+    return bool(out.layout.nbytes >= _BEYOND_CACHE and lines_up)
+
+
 def elementwise(
     plan: Plan, formula: Callable[..., Tile], out: Ref, *inputs: Ref | Scalar, cost: float = 0.1
 ) -> None:
@@ -239,7 +255,8 @@ def elementwise(
             *planes,
             *[None] * (not fused),
         )
-    steps = Steps(tuple(stride if stride in (0, 1) else None for stride in column_strides))
+    known = tuple(stride if stride in (0, 1) else None for stride in column_strides)
+    steps = Steps(known, _may_stream(out, columns) and column_strides[0] == 1 and not crossing)
     unused = [planes[0]] * (4 - len(planes))  # `steps` says how many there really are.
     return plan.over(apply_formula, items, nanoseconds, blocks, formula, steps, *planes, *unused)
 

@@ -1,6 +1,7 @@
 """The language that kernels are written in. LLVM and instruction sets stay inside this package."""
 
 from treadle.cpu.vector.access import (
+    end_streams,
     gather,
     gather_words,
     load,
@@ -16,15 +17,17 @@ from treadle.cpu.vector.access import (
     stack,
     store,
     store_tile,
+    stream_out,
     zeros,
 )
 from treadle.cpu.vector.bfloat import HAS_BFLOAT_DOT, dot_pairs, load_pairs, spread_pairs
 from treadle.cpu.vector.bridge import Static, primitive, routine
 from treadle.cpu.vector.functions import (
+    LAST_DEVIATION,
     ROUNDER,
     cos_turns,
     exp,
-    normal_cdf,
+    normal_tail,
     sin_turns,
     tanh,
     times_sigmoid,
@@ -59,6 +62,7 @@ from treadle.cpu.vector.tile import LANES, Tile
 __all__ = [
     "HAS_BFLOAT_DOT",
     "LANES",
+    "LAST_DEVIATION",
     "ROUNDER",
     "Pointer",
     "Static",
@@ -66,6 +70,7 @@ __all__ = [
     "bits_as",
     "cos_turns",
     "dot_pairs",
+    "end_streams",
     "evens",
     "exp",
     "first_lanes",
@@ -86,7 +91,7 @@ __all__ = [
     "lowest_bit",
     "maximum",
     "minimum",
-    "normal_cdf",
+    "normal_tail",
     "odds",
     "pointer_to",
     "prefetch",
@@ -104,6 +109,7 @@ __all__ = [
     "stack",
     "store",
     "store_tile",
+    "stream_out",
     "tanh",
     "times_sigmoid",
     "to",

@@ -6,6 +6,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core.cgutils import for_range
 
+from treadle.cpu.target import TARGET
 from treadle.cpu.vector.bridge import primitive
 from treadle.cpu.vector.lanes import first_lanes, minimum
 from treadle.cpu.vector.pointer import ADDRESS, DTYPES, Pointer
@@ -80,6 +81,20 @@ def store(pointer: Pointer, value: Operand, count: int | None = None) -> None:
         return intrinsic("masked.store", ir.VoidType(), *args, of=[stored.type, ADDRESS])
 
     _by_count(count, lambda: pointer.write(stored), partial)
+
+
+def stream_out(pointer: Pointer, value: Tile) -> None:
+    """Store one register at an aligned address, without first reading the line into the cache."""
+    instruction = pointer.write(pointer.narrow(value.vector()))
+    instruction.align = LANES * min(pointer.itemsize, 4)
+    instruction.set_metadata("nontemporal", emit().module.add_metadata([I32(1)]))
+
+
+@primitive
+def end_streams() -> None:
+    """Other threads may read what `stream_out` stored only after this."""
+    if TARGET.is_x86:
+        intrinsic("x86.sse.sfence", ir.VoidType())
 
 
 def _read_apart(pointer: Pointer, element: ir.Type, stride: int, count: int) -> ir.Value:

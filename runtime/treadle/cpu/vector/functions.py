@@ -1,7 +1,7 @@
 """Elementary functions of float32 tiles, good to a few units in the last place."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ from treadle.cpu.vector.tile import Tile, select
 
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, and leaves that integer in the low bits."""
+
+LAST_DEVIATION = 13.27
+"""Here `normal_tail` is exactly 0."""
 
 _LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
 
@@ -49,18 +52,27 @@ def times_sigmoid(x: Tile, of: Tile) -> Tile:
     return result
 
 
+def _fitted(fn: Callable[[Any], Any], degree: int, low: float, high: float) -> list[float]:
+    """The coefficients of a polynomial that is close to `fn` from `low` to `high`."""
+    fit = np.polynomial.Chebyshev.interpolate(fn, degree, domain=[low, high])
+    return list(fit.convert(kind=np.polynomial.Polynomial).coef)
+
+
 @primitive
-def normal_cdf(x: Tile) -> Tile:
-    # The tail is exp(-x**2 / 2) * t * p(t) for t = 1 / (1 + |x| / 4), and p is nearly a polynomial.
+def normal_tail(x: Tile) -> Tile:
+    """The chance that a standard normal value exceeds `x`, for `x` from 0 to `LAST_DEVIATION`."""
+
+    # It is exp(-x**2 / 2) * t * p(t) for t = 1 / (x + 4), and p is nearly a polynomial.
     def smooth_part(ts: Any) -> Any:
-        zs = (1 / ts - 1) * 4 / math.sqrt(2)
+        zs = (1 / ts - 4) / math.sqrt(2)
         return np.array([math.erfc(z) * math.exp(z * z) / 2 for z in zs]) / ts
 
-    fit = np.polynomial.Chebyshev.interpolate(smooth_part, 9, domain=[0.2, 1])
-    t = 1 / fma(abs(x), 0.25, 1.0)
-    centred = fit.convert(domain=[-0.4, 1.6], kind=np.polynomial.Polynomial)
-    tail = exp(x * x * -0.5) * t * _polynomial(t - 0.6, list(centred.coef))
-    return select(x < 0, tail, 1 - tail)
+    t, square, rate = 1 / (x + 4), x * x, -0.5 / math.log(2)
+    shifted = fma(square, rate, ROUNDER + 127)
+    rest = fma(square, rate, ROUNDER + 127 - shifted)
+    power = (shifted.bits_as("int32") << 23).bits_as("float32")
+    bell = _polynomial(rest, _fitted(np.exp2, 5, -0.5, 0.5)) * power
+    return bell * t * _polynomial(t, _fitted(smooth_part, 8, 1 / (LAST_DEVIATION + 4), 1 / 4))
 
 
 def _half_angle(turns: Tile, odd: bool) -> Tile:
