@@ -96,7 +96,8 @@ class Dispatcher(Owner):
             job.checkpoint()
             self.require_ready(op.name)
         operands: list[Any] = []
-        call, program, allocations = self.prepare(op, args, operands)
+        key = self._identify(op, args, operands)
+        call, program, allocations = self._prepared.get(key) or self._prepare(op, args, key)
         if program is None:
             if not call.views:
                 return getattr(self._compositions, op.name)(**call.bind(operands)[0])
@@ -143,11 +144,10 @@ class Dispatcher(Owner):
 
     def prepare(self, op: Op, args: Sequence[Any], operands: list[Any]) -> Prepared:
         """Find the program for these arguments, and add their tensors to `operands`."""
-        key = (op, *self._identify(op, args, operands))
-        try:
-            return self._prepared[key]
-        except KeyError:
-            pass
+        key = self._identify(op, args, operands)
+        return self._prepared.get(key) or self._prepare(op, args, key)
+
+    def _prepare(self, op: Op, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
         call = op.check(*map(_described, args))
         self._check_support(call)
         program, layouts = None, call.outputs
@@ -167,9 +167,9 @@ class Dispatcher(Owner):
         prepared = self._prepared[key] = Prepared(call, program, allocations)
         return prepared
 
-    def _identify(self, op: Op, args: Sequence[Any], operands: list[Any]) -> list[Any]:
+    def _identify(self, op: Op, args: Sequence[Any], operands: list[Any]) -> tuple[Any, ...]:
         """Hashable stand-ins that are equal only where the same program serves."""
-        key: list[Any] = []
+        key: list[Any] = [op]
         for arg in args:
             if isinstance(arg, Operand):
                 if arg.buffer.owner is not self:
@@ -178,14 +178,16 @@ class Dispatcher(Owner):
                 key.append(arg.layout)
             elif arg is None or type(arg) in _PLAIN:
                 key.append(arg)
+            elif type(arg) is bool:
+                key.append((bool, arg))
             elif isinstance(arg, _SCALARS):
                 # 1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN equals nothing.
                 key.append((type(arg), arg if arg and arg == arg else repr(arg)))
-            elif isinstance(arg, list | tuple):
-                key.append(tuple(self._identify(op, arg, operands)))
+            elif isinstance(arg, _SEQUENCES):
+                key.append(self._identify(op, arg, operands))
             else:
                 _refuse(op.name, arg)
-        return key
+        return tuple(key)
 
     def admit(self, what: str, operand: Operand[Any]) -> None:
         owner = operand.buffer.owner
@@ -305,6 +307,7 @@ class Expired(Owner):
 
 
 _PLAIN = frozenset({int, str, DataType})
+_SEQUENCES = list, tuple
 _SCALARS = (float, int, str, np.generic, np.dtype, type)
 
 
@@ -312,7 +315,7 @@ def _described(arg: Any) -> Any:
     """An argument as a rule sees it."""
     if isinstance(arg, Operand):
         return arg.layout
-    if isinstance(arg, list | tuple):
+    if isinstance(arg, _SEQUENCES):
         return tuple(map(_described, arg))
     return arg.item() if isinstance(arg, np.generic) else arg
 

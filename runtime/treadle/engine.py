@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -114,8 +115,9 @@ class Engine(ABC):
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
         """Fill a contiguous tensor from any array of its shape, converting as NumPy does."""
-        with np.errstate(all="ignore"):
-            np.copyto(host.view(tensor), array, casting="unsafe")
+        target = host.view(tensor)
+        with nullcontext() if array.dtype == target.dtype else np.errstate(all="ignore"):
+            target[...] = array
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
         return host.view(tensor).copy()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -70,6 +71,19 @@ def describe(array: NDArray[Any]) -> tuple[Layout, Block]:
     return layout, Block(array.ctypes.data, array.nbytes, array)
 
 
+@cache
+def _conversion(op: str, source: np.dtype[Any], target: DataType | None) -> tuple[DataType, bool]:
+    """The dtype that data becomes, and whether its values may not fit that."""
+    if source.kind not in "biuf" and source.name != "bfloat16":
+        raise DTypeError(f"{op}: expected real numbers or bools, got {source}")
+    if target is None:
+        name = "float32" if source.kind == "f" and source.itemsize > 4 else source.name
+        if name not in tuple(DataType):
+            raise DTypeError(f"{op}: no tensor holds {name}. Pass a dtype: {', '.join(DataType)}")
+        target = DataType(name)
+    return target, target.is_integer and not np.can_cast(source, target.numpy)
+
+
 def as_array(op: str, data: ArrayLike, dtype: DTypeLike | None) -> tuple[NDArray[Any], DataType]:
     """A user's data as an array, and the dtype that its tensor will have."""
     try:
@@ -78,15 +92,8 @@ def as_array(op: str, data: ArrayLike, dtype: DTypeLike | None) -> tuple[NDArray
         raise
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{op}: the data is not an array: {error}") from None
-    name = array.dtype.name
-    if array.dtype.kind not in "biuf" and name != "bfloat16":
-        raise DTypeError(f"{op}: expected real numbers or bools, got {array.dtype}")
-    if dtype is None:
-        dtype = "float32" if array.dtype.kind == "f" and array.itemsize > 4 else name
-        if dtype not in tuple(DataType):
-            raise DTypeError(f"{op}: no tensor holds {name}. Pass a dtype: {', '.join(DataType)}")
-    target = DataType.parse(dtype)
-    if target.is_integer and array.size and not np.can_cast(array.dtype, target.numpy):
+    target, may_not_fit = _conversion(op, array.dtype, None if dtype is None else DataType.parse(dtype))
+    if may_not_fit and array.size:
         bounds = np.iinfo(target.numpy)
         # A broadcast array may show far more values than memory holds, so skip its repeats.
         stored = array[(*(slice(None) if stride else 0 for stride in array.strides), ...)]

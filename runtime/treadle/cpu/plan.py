@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,6 +28,7 @@ _LEAST_CHUNK, _MOST_CHUNK = 1_500, 20_000
 _WORTH_THE_GIL = 50_000
 """Letting go of the GIL for less than this risks waiting milliseconds to get it back."""
 _CHUNKS_PER_THREAD = 8
+_ADDRESS = attrgetter("address")
 
 
 @routine
@@ -133,7 +135,7 @@ class Executable:
         self._run = native(run_plan, keep_gil=plan.nanoseconds < _WORTH_THE_GIL)
 
     def __call__(self, operands: Operands, job: Job) -> None:
-        table = self._table(0, *[operand.address for operand in operands])
+        table = self._table(0, *map(_ADDRESS, operands))
         if self._run(self._cells, table, job.address):
             code, job.cells[FAULT] = job.cells[FAULT], 0
             job.checkpoint()

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
@@ -75,17 +76,20 @@ class Op:
         total, required = len(names), len(names) - len(defaults)
         default_of = dict(zip(names[required:], defaults, strict=True))
 
+        @cache
+        def rest_of(given: int, *keywords: str) -> dict[str, Any]:
+            """For one way of calling: the parameters after the positional ones, in order."""
+            try:
+                self.signature.bind(*range(given), **dict.fromkeys(keywords))
+            except TypeError as error:
+                raise TypeError(f"{self.name}: {error}. It takes {', '.join(names)}") from None
+            return {name: default_of.get(name) for name in names[given:]}
+
         def call(*args: Any, **keywords: Any) -> Any:
             given = len(args)
             if not keywords and required <= given <= total:
                 return apply(self, args + defaults[given - required :])
-            rest, known = names[given:], default_of | keywords
-            if given > total or not keywords.keys() <= set(rest) <= known.keys():
-                try:
-                    self.signature.bind(*args, **keywords)
-                except TypeError as error:
-                    raise TypeError(f"{self.name}: {error}") from None
-            return apply(self, (*args, *map(known.__getitem__, rest)))
+            return apply(self, (*args, *(rest_of(given, *keywords) | keywords).values()))
 
         call.__name__ = call.__qualname__ = self.name
         call.__signature__ = self.signature  # type: ignore[attr-defined]
