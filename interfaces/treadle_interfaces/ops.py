@@ -40,6 +40,14 @@ class TensorOps(Protocol):
     def sub(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
     def mul(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
     def div(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
+    def minimum(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
+    def maximum(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
+
+    def compare(self, a: TensorLike | Scalar, b: TensorLike | Scalar, relation: str) -> TensorLike:
+        """Bools, by one of `== != < <= > >=`, which also work between tensors."""
+
+    def abs(self, x: TensorLike) -> TensorLike: ...
+    def log(self, x: TensorLike) -> TensorLike: ...
     def exp(self, x: TensorLike) -> TensorLike: ...
     def sqrt(self, x: TensorLike) -> TensorLike: ...
     def tanh(self, x: TensorLike) -> TensorLike: ...
@@ -116,12 +124,14 @@ class TensorOps(Protocol):
         mask: TensorLike | None = None,
         causal: bool = False,
         scale: float | None = None,
+        bias: TensorLike | None = None,
     ) -> TensorLike:
         """Attention on `[batch, heads, seq, dim]`, in memory that is linear in length.
 
         `k` and `v` may have fewer heads than `q`. The bool `mask` broadcasts to
         `[batch, heads, queries, keys]`, and True means attend. When `causal`, the queries are the
         last positions. A query that sees no key gives zeros. `scale` defaults to `dim ** -0.5`.
+        The float `bias` broadcasts as the mask does, and is added to the scaled scores.
         """
 
     def write_kv(
@@ -147,10 +157,13 @@ class TensorOps(Protocol):
         sequences: TensorLike,
         positions: TensorLike,
         scale: float | None = None,
+        distance_bias: TensorLike | None = None,
     ) -> TensorLike:
         """Token t of `[tokens, heads, dim]` attends to its sequence, from 0 to `positions[t]`.
 
         Sequence -1 is padding, and gives zeros. Table entries that no token reaches are ignored.
+        `distance_bias[head, d]` is added to the scaled score of the key d positions back, and its
+        last column serves all keys beyond.
         """
 
     def argmax(self, x: TensorLike, axis: int = -1) -> TensorLike:

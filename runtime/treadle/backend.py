@@ -209,7 +209,8 @@ class Backend:
     def _check_job(self, what: str, fn: object) -> None:
         self.dispatcher.require_ready(what)
         if not callable(fn) or inspect.iscoroutinefunction(fn):
-            raise InvalidArgumentError(f"{what}: expected a plain function, got {fn!r}")
+            kind = "the async function " * callable(fn)
+            raise InvalidArgumentError(f"{what}: expected a plain function, got {kind}{fn!r}")
 
     def _job(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
         try:

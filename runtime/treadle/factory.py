@@ -119,11 +119,13 @@ class Factory:
     def zeros(
         self, shape: ShapeLike, dtype: DTypeLike = "float32", device: DeviceLike | None = None
     ) -> Tensor:
+        self._dispatcher.require_ready("zeros")
         return self.full(shape, False, dtype, device)
 
     def ones(
         self, shape: ShapeLike, dtype: DTypeLike = "float32", device: DeviceLike | None = None
     ) -> Tensor:
+        self._dispatcher.require_ready("ones")
         return self.full(shape, True, dtype, device)
 
     def zeros_like(

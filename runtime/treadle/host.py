@@ -92,7 +92,9 @@ def as_array(op: str, data: ArrayLike, dtype: DTypeLike | None) -> tuple[NDArray
         raise
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{op}: the data is not an array: {error}") from None
-    target, may_not_fit = _conversion(op, array.dtype, None if dtype is None else DataType.parse(dtype))
+    target, may_not_fit = _conversion(
+        op, array.dtype, None if dtype is None else DataType.parse(dtype)
+    )
     if may_not_fit and array.size:
         bounds = np.iinfo(target.numpy)
         # A broadcast array may show far more values than memory holds, so skip its repeats.

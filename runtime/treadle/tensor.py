@@ -127,6 +127,15 @@ def _operator(op: Op, reflected: bool = False) -> Any:
     return method
 
 
+def _comparison(relation: str) -> Any:
+    def method(self: Tensor, other: Any) -> Any:
+        if not isinstance(other, Tensor | int | float | np.generic | np.ndarray):
+            return NotImplemented
+        return self.buffer.owner.apply(elementwise.compare, (self, other, relation))
+
+    return method
+
+
 class Tensor(Operand[Layout]):
     """The `TensorLike` of every backend."""
 
@@ -157,10 +166,13 @@ class Tensor(Operand[Layout]):
         """The same memory under another layout, unchecked. For engines."""
         return type(self)(layout, self.buffer, self.address + offset)
 
-    def view(self, start: Sequence[int], end: Sequence[int]) -> Self:
+    def view(self, start: Sequence[int], end: Sequence[int] = (), *extra: object) -> Self:
         start, end = integers("view", "start", start), integers("view", "end", end)
-        if not len(start) == len(end) == self.ndim:
-            raise ShapeError(f"view: {start} and {end} need one index per axis of {self.shape}")
+        if extra or not len(start) == len(end) == self.ndim:
+            raise ShapeError(
+                f"view: takes two corners, with one index per axis of {self.shape}, but got "
+                f"{start} and {end}. To change the shape, use reshape"
+            )
         if not all(0 <= a <= b <= n for a, b, n in zip(start, end, self.shape, strict=True)):
             raise OutOfRangeError(f"view: {start} to {end} is not a box within {self.shape}")
         return self[tuple(map(slice, start, end))]
@@ -218,7 +230,14 @@ class Tensor(Operand[Layout]):
         return self.buffer.owner.download(self)
 
     def tolist(self) -> Any:
+        self.buffer.owner.reader("tolist")
         return self.to_numpy().tolist()
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"item: needs one element, but the shape is {self.shape}. Use tolist")
+        self.buffer.owner.reader("item")
+        return self.to_numpy().item()
 
     def _apply(self, op: Op, *args: Any) -> Self:
         result: Self = self.buffer.owner.apply(op, (self, *args))
@@ -228,6 +247,11 @@ class Tensor(Operand[Layout]):
     __sub__, __rsub__ = _operator(elementwise.sub), _operator(elementwise.sub, True)
     __mul__, __rmul__ = _operator(elementwise.mul), _operator(elementwise.mul, True)
     __truediv__, __rtruediv__ = _operator(elementwise.div), _operator(elementwise.div, True)
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, elementwise.RELATIONS)
+    __hash__ = object.__hash__
+
+    def __abs__(self) -> Self:
+        return self._apply(elementwise.abs)
 
     def __neg__(self) -> Self:
         return self._apply(elementwise.mul, -1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from treadle import host
 from treadle.ops import choice
 from treadle.ops.checks import out_of_range
+from treadle.ops.elementwise import RELATIONS
 from treadle_interfaces import DataType
 
 Array: TypeAlias = NDArray[Any]
@@ -89,16 +90,26 @@ def rope(
     return result
 
 
-def attention(q: Array, k: Array, v: Array, mask: Array | None, causal: bool, scale: float) -> Any:
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    causal: bool,
+    scale: float,
+    bias: Array | None = None,
+) -> Any:
     (heads, queries), keys = q.shape[1:3], k.shape[2]
     k, v = (np.repeat(each, heads // each.shape[1], axis=1) for each in (k, v))
     allowed = np.broadcast_to(True if mask is None else mask, (*q.shape[:3], keys))
+    added = np.broadcast_to(np.float32(0) if bias is None else bias, allowed.shape)
     last_seen = np.arange(queries)[:, None] + (keys - queries if causal else keys)
     result = np.empty(q.shape, np.float32)
     for start in range(0, queries, _QUERY_BLOCK):
         rows = slice(start, start + _QUERY_BLOCK)
         seen = allowed[:, :, rows] & (np.arange(keys) <= last_seen[rows])
-        result[:, :, rows] = softmax(np.where(seen, q[:, :, rows] @ k.mT * scale, -np.inf)) @ v
+        scores = q[:, :, rows] @ k.mT * scale + added[:, :, rows]
+        result[:, :, rows] = softmax(np.where(seen, scores, -np.inf)) @ v
     return result
 
 
@@ -126,7 +137,13 @@ def write_kv(
 
 
 def paged_attention(
-    q: Array, cache: Array, block_table: Array, sequences: Array, positions: Array, scale: float
+    q: Array,
+    cache: Array,
+    block_table: Array,
+    sequences: Array,
+    positions: Array,
+    scale: float,
+    distance_bias: Array | None,
 ) -> Any:
     op, result = "paged_attention", np.zeros(q.shape, np.float32)
     for token, row, last in zip(
@@ -134,7 +151,10 @@ def paged_attention(
     ):
         pages, slots = _slots(op, cache, block_table, row, np.arange(last + 1))
         k, v = cache[:, pages, slots].astype(np.float32).swapaxes(1, 2)[:, None]
-        result[token] = attention(q[None, token, :, None], k, v, None, False, scale)[0, :, 0]
+        bias = distance_bias
+        if bias is not None:
+            bias = bias.take(np.arange(last, -1, -1), 1, mode="clip")[:, None]
+        result[token] = attention(q[None, token, :, None], k, v, None, False, scale, bias)[0, :, 0]
     return result
 
 
@@ -189,6 +209,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "sub": lambda a, b: a - b,
     "mul": lambda a, b: a * b,
     "div": lambda a, b: a / b,
+    "minimum": lambda a, b: np.minimum(a, b),
+    "maximum": lambda a, b: np.maximum(a, b),
+    "compare": lambda a, b, relation: RELATIONS[relation](a, b),
+    "abs": lambda x: np.abs(x),
+    "log": lambda x: np.log(x),
     "exp": lambda x: np.exp(x),
     "sqrt": lambda x: np.sqrt(x),
     "tanh": lambda x: np.tanh(x),

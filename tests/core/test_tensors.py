@@ -199,10 +199,37 @@ def test_dlpack_refuses_what_it_cannot_carry(host_backend):
             host_backend.factory.from_dlpack(array)
 
 
+def test_comparisons_are_elementwise_and_tensors_still_hash(mock_backend):
+    x = mock_backend.factory.from_numpy([0.1, -2, 3], "float16")
+    assert ((x == 0.1).tolist(), (1 > abs(x)).tolist()) == ([True, False, False],) * 2  # noqa: SIM300
+    assert (x != x[1]).tolist() == [True, False, True]
+    assert {x: 1}[x] == 1
+    assert x not in (None, "x")
+    assert x[2:].item() == 3
+
+
+@pytest.mark.parametrize(
+    ("slip", "cure"),
+    [
+        (lambda b, x: x.view(1, 2, 3), "use reshape"),
+        (lambda b, x: x.item(), "Use tolist"),
+        (lambda b, x: x @ x, "use linear"),
+        (lambda b, x: b.ops.softmax(x, dim=-1), "'dim'. It takes x, axis"),
+        (lambda b, x: b.ops.attention(*[x[None, None]] * 3, x[0, :2]), "pass it as bias"),
+        (lambda b, x: b.weights.put("w", x.to_numpy(), "int8"), "format. Use Q8_0, Q4_0, Q4_K"),
+        (lambda b, x: anyio.run(b.weights.load, "owner/model"), "download it first"),
+        (lambda b, x: anyio.run(b.run, anyio.sleep, 0), "got the async function"),
+    ],
+)
+def test_habits_from_other_libraries_get_a_way_forward(mock_backend, slip, cure):
+    with pytest.raises((treadle.TreadleError, TypeError), match=cure):
+        slip(mock_backend, mock_backend.factory.ones((2, 3)))
+
+
 def test_common_slips_get_a_way_forward(host_backend):
     x = host_backend.factory.ones(12).reshape(3, 4)
     assert x.shape == (3, 4)
     with pytest.raises(treadle.ShapeError, match="transpose it"):
         host_backend.ops.linear(x, host_backend.factory.ones((4, 5)))
-    with pytest.raises(AttributeError, match=r"no op 'log'.*layer_norm"):
-        host_backend.ops.log(x)
+    with pytest.raises(AttributeError, match=r"no op 'fft'.*layer_norm"):
+        host_backend.ops.fft(x)

@@ -132,6 +132,44 @@ def test_results_have_the_same_bits_on_any_number_of_threads():
     assert anyio.run(results, 1) == anyio.run(results, 2) == anyio.run(results, 7)
 
 
+@pytest.mark.parametrize("page_size", [5, 16])
+def test_threads_that_share_a_long_context_give_the_same_bits(page_size):
+    length, bias = 1500, normal((6, 300))
+    q, k, v = (normal((length, heads, 20)) for heads in (6, 3, 3))
+    at = np.arange(length)
+    asked = [length - 1, 700, 0], [0, 0, -1]
+
+    async def results(threads):
+        async with Backend(CpuEngine(threads)) as backend:
+            ops, make = backend.ops, backend.factory.from_numpy
+            pages = -(-length // page_size)
+            cache = backend.factory.kv_cache(pages, page_size, 3, 20)
+            table = make([range(pages)] * 3)
+            ops.write_kv(cache, make(k), make(v), table, make(0 * at), make(at))
+            whole = ops.paged_attention(
+                make(q), cache, table, make(0 * at), make(at), None, make(bias)
+            )
+            positions, sequences = map(make, asked)
+            few = ops.paged_attention(
+                make(q[asked[0]]), cache, table, sequences, positions, None, make(bias)
+            )
+            np.testing.assert_array_equal(few[:2], whole.to_numpy()[asked[0][:2]])
+            assert not few[2].to_numpy().any()
+            plain = ops.attention(*(make(x.swapaxes(0, 1)[None]) for x in (q[-1:], k, v)))
+            return few.to_numpy(), plain.to_numpy()
+
+    alone = anyio.run(results, 1)
+    scores = k[:, 0].astype(float) @ q[-1, 0] / 20**0.5 + bias[0, np.minimum(at[::-1], 299)]
+    assert_close(alone[0][0, 0], np.exp(scores) @ v[:, 0] / np.exp(scores).sum())
+    for threads in 2, 7:
+        np.testing.assert_equal(anyio.run(results, threads), alone)
+
+
+def test_log_keeps_its_relative_accuracy_down_to_the_subnormals(cpu):
+    x = np.concatenate([np.geomspace(1e-45, 3e38, 20000), np.linspace(0.5, 2, 20000)], dtype="f4")
+    assert_close(cpu.ops.log(cpu.factory.from_numpy(x)), np.log(x, dtype="f8"), rtol=4e-7, atol=0)
+
+
 def test_a_graph_shares_a_rounding_only_while_it_is_valid(cpu):
     ops = cpu.ops
     a, b = (cpu.weights.put(name, normal((64, 64)), quantize=name) for name in ("q8_0", "q4_0"))
@@ -155,7 +193,7 @@ def test_a_graph_shares_a_rounding_only_while_it_is_valid(cpu):
 
 def test_batched_decoding_can_be_cancelled_and_shared_between_sequences():
     q, keys = dense((64, 8, 1, 128), DataType.FLOAT32), dense((64, 1, 16384, 128), DataType.FLOAT32)
-    plan = lower(PUBLIC["attention"].check(q, keys, keys, None, False, None), threads=2)
+    plan = lower(PUBLIC["attention"].check(q, keys, keys, None, False, None, None), threads=2)
     assert plan.steps[-1].cells[STEP_CHUNKS] == 64
 
 

@@ -36,6 +36,8 @@ def other_calls(dtype):
     x, w, logits = tensor(dtype, 512, 4096), tensor(F32, 4096), tensor(dtype, 8, 128256)
     ids, per_row = tensor(I32, 512), tensor(F32, 8)
     yield from (call(op, x, x) for op in ("add", "sub", "mul", "div", "silu_mul"))
+    yield from (call("minimum", x, 0), call("maximum", x, x), call("abs", x), call("log", x))
+    yield from (call("compare", each, 1, "<=") for each in (x, ids))
     yield from (call(op, x) for op in ("exp", "sqrt", "tanh", "relu", "silu", "gelu", "softmax"))
     yield from (call(op, x) for op in ("sum", "mean", "max", "argmax"))
     yield from (call("copy", x.permuted((1, 0)), to) for to in (F32, I32, "bool"))
@@ -64,12 +66,15 @@ def attention_calls(dtype, dim):
         yield call("attention", tensor(dtype, 2, 32, queries, dim), kv, kv, causal=True)
     for queries in 1, 2048:
         yield call("attention", kv, kv, kv, mask=tensor("bool", 2, 1, queries, 2048))
+    yield call("attention", kv, kv, kv, bias=tensor(F32, 8, 2048, 2048))
     for stored in dict.fromkeys([dtype, F16]):
         cache = paged(4096, 16, 8, dim, stored)
         for tokens in 1, 512:
             ids, new = tensor(I32, tokens), tensor(dtype, tokens, 8, dim)
             yield call("write_kv", cache, new, new, table, ids, ids)
-            yield call("paged_attention", tensor(dtype, tokens, 32, dim), cache, table, ids, ids)
+            for bias in None, tensor(F32, 32, 128):
+                q = tensor(dtype, tokens, 32, dim)
+                yield call("paged_attention", q, cache, table, ids, ids, distance_bias=bias)
 
 
 @pytest.fixture(params=[pytest.param(80, marks=exhaustive), 90], ids="sm_{}".format)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from treadle import registry
+from treadle.ops.elementwise import RELATIONS
 from treadle.quant import row_nbytes
 from treadle_interfaces import ComputeBackend, DataType, QuantType
 
@@ -47,11 +48,12 @@ def call_attention(backend: ComputeBackend, dtype: DataType) -> None:
     ops, make = backend.ops, backend.factory
     for tokens, group in (48, 1), *((1, group) for group in range(1, 7)):
         q, kv = (make.zeros((tokens, heads, _SIZE), dtype) for heads in (group, 1))
-        zeros, table = make.zeros(tokens, "int64"), make.zeros((1, 1), "int64")
+        zeros = make.zeros(tokens, "int64")
         for stored in {dtype, DataType.FLOAT16}:
             cache = make.kv_cache(1, 16, 1, _SIZE, stored)
-            ops.write_kv(cache, kv, kv, table, zeros, zeros)
-            ops.paged_attention(q, cache, table, zeros, zeros)
+            for table in (make.zeros((1, pages), "int64") for pages in (1, 256)):
+                ops.write_kv(cache, kv, kv, table, zeros, zeros)
+                ops.paged_attention(q, cache, table, zeros, zeros)
         ops.rope(q, zeros)
         ops.rope(q, zeros, frequencies=make.zeros(_SIZE // 2))
     for tokens in 1, 4, 48:
@@ -63,9 +65,11 @@ def call_attention(backend: ComputeBackend, dtype: DataType) -> None:
 def call_the_rest(backend: ComputeBackend, dtype: DataType) -> None:
     ops, make = backend.ops, backend.factory
     x, flags = make.zeros((_SIZE, _SIZE), dtype), make.zeros((_SIZE, _SIZE), "bool")
-    for unary in ops.exp, ops.sqrt, ops.tanh, ops.relu, ops.silu, ops.gelu, ops.softmax:
+    for unary in ops.exp, ops.log, ops.sqrt, ops.tanh, ops.relu, ops.silu, ops.gelu, ops.softmax:
         unary(x)
-    for binary in ops.add, ops.sub, ops.mul, ops.div:
+    for relation in RELATIONS:
+        ops.compare(ops.abs(x), 0, relation)
+    for binary in ops.add, ops.sub, ops.mul, ops.div, ops.minimum, ops.maximum:
         for other in x, x[:, :1], 1:
             binary(x, other)
     for reduce in ops.sum, ops.mean, ops.max, ops.argmax:

@@ -5,7 +5,7 @@ from typing import Any
 from treadle.layout import CacheLayout, Layout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
-from treadle_interfaces import ShapeError
+from treadle_interfaces import DTypeError, ShapeError
 
 
 def _per_token(name: str, value: Any, x: Layout) -> None:
@@ -43,7 +43,13 @@ def rope(
 
 @Op
 def attention(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: Any = False, scale: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: Any = False,
+    scale: Any = None,
+    bias: Any = None,
 ) -> Call:
     for name, value in ("q", q), ("k", k), ("v", v):
         checks.floats(name, value, "batch, heads, seq, dim")
@@ -54,8 +60,11 @@ def attention(
     checks.shaped("v", v, k.shape, "k")
     _grouped(heads, kv_heads)
     scores = batch, heads, queries, keys
-    if mask is not None and checks.broadcast(checks.bools("mask", mask).shape, scores) != scores:
-        raise ShapeError(f"mask of shape {mask.shape} does not broadcast to the scores, {scores}")
+    if isinstance(mask, Layout) and mask.dtype.is_float:
+        raise DTypeError(f"mask must be a bool tensor, got {mask}. To add it, pass it as bias")
+    for name, value, check in ("mask", mask, checks.bools), ("bias", bias, checks.floats):
+        if value is not None and checks.broadcast(check(name, value).shape, scores) != scores:
+            raise ShapeError(f"{name} of shape {value.shape} does not broadcast to {scores}")
     return gives(
         dense(q.shape, dtype),
         batch=batch,
@@ -84,10 +93,19 @@ def write_kv(cache: Any, k: Any, v: Any, block_table: Any, sequences: Any, posit
 
 @Op
 def paged_attention(
-    q: Any, cache: Any, block_table: Any, sequences: Any, positions: Any, scale: Any = None
+    q: Any,
+    cache: Any,
+    block_table: Any,
+    sequences: Any,
+    positions: Any,
+    scale: Any = None,
+    distance_bias: Any = None,
 ) -> Call:
     tokens, heads, dim = checks.floats("q", q, "tokens, heads, dim").shape
     checks.shaped("q", q, (tokens, heads, checks.cache(cache).dim), "the cache")
     _grouped(heads, cache.kv_heads)
+    if distance_bias is not None:
+        reach = checks.floats("distance_bias", distance_bias, "heads, distances").shape[1]
+        checks.shaped("distance_bias", distance_bias, (heads, reach or 1), "the heads of q")
     sizes = _paging(q, cache, block_table, sequences, positions)
     return gives(dense(q.shape, q.dtype), scale=_scale(scale, dim), **sizes)

@@ -116,12 +116,22 @@ class Compositions:
         return self._ops.concat(flags).alias(layout, queries - 1)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        causal: bool,
+        scale: float,
+        bias: Tensor | None,
     ) -> _Value:
         ops, (batch, heads, queries, dim), (_, kv_heads, keys, _) = self._ops, q.shape, k.shape
-        masks = [] if mask is None else [mask]
+        masks: list[_Value] = [] if mask is None else [mask]
         masks += [self._causal_mask(queries, keys)] if causal else []
-        masks = [each.alias(each.layout.broadcast((batch, heads, queries, keys))) for each in masks]
+        bias, *masks = (
+            None if each is None else each.alias(each.layout.broadcast((*q.shape[:3], keys)))
+            for each in (bias, *masks)
+        )
         k, v, blocks = self._wide(k), self._wide(v), []
         for start in range(0, queries, _QUERY_BLOCK):
             rows = np.s_[:, :, start : start + _QUERY_BLOCK]
@@ -129,6 +139,7 @@ class Compositions:
             # The heads of a group become more queries for their one kv head.
             apart, grouped = block.shape[:3], (batch, kv_heads, heads // kv_heads * block.shape[2])
             scores = ops.matmul(block.reshape((*grouped, dim)), k, True).reshape((*apart, keys))
+            scores = self._shifted(scores, None if bias is None else bias[rows])
             for each in masks:
                 scores = ops.where(each[rows], scores, -math.inf)
             mixed = ops.matmul(ops.softmax(scores).reshape((*grouped, keys)), v)

@@ -1,11 +1,23 @@
 """Rules for ops that work on each element alone."""
 
+import operator
 from typing import Any
+
+import numpy as np
 
 from treadle.layout import Layout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, DTypeError, InvalidArgumentError
+
+RELATIONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 
 
 def _pair(a: Any, b: Any, *others: Layout) -> Call:
@@ -26,10 +38,15 @@ def _pair(a: Any, b: Any, *others: Layout) -> Call:
     return gives(dense(shape, dtype), **scalars)
 
 
-def _arithmetic(a: Any, b: Any) -> Call:
+def _with_a_tensor(a: Any, b: Any) -> Call:
     call = _pair(a, b)
     if len(call.args) == 2:
         raise DTypeError(f"at least one operand must be a tensor, got {a!r} and {b!r}")
+    return call
+
+
+def _arithmetic(a: Any, b: Any) -> Call:
+    call = _with_a_tensor(a, b)
     if call.outputs[0].dtype is DataType.BOOL:
         raise DTypeError("bool tensors have no arithmetic. Use where, or convert with to_dtype")
     return call
@@ -39,10 +56,31 @@ def _float_function(x: Any) -> Call:
     return gives(dense(checks.floats("x", x).shape, x.dtype))
 
 
-add, sub, mul = (Op(_arithmetic, name) for name in ("add", "sub", "mul"))
-exp, sqrt, tanh, relu, silu = (
-    Op(_float_function, name) for name in ("exp", "sqrt", "tanh", "relu", "silu")
+add, sub, mul, minimum, maximum = (
+    Op(_arithmetic, name) for name in ("add", "sub", "mul", "minimum", "maximum")
 )
+exp, log, sqrt, tanh, relu, silu = (
+    Op(_float_function, name) for name in ("exp", "log", "sqrt", "tanh", "relu", "silu")
+)
+
+
+@Op
+def abs(x: Any) -> Call:
+    return gives(*_arithmetic(checks.tensor("x", x), x).outputs)
+
+
+@Op
+def compare(a: Any, b: Any, relation: Any) -> Call:
+    if not (isinstance(relation, str) and relation in RELATIONS):
+        raise InvalidArgumentError(f"relation must be one of {' '.join(RELATIONS)}: {relation!r}")
+    call = _with_a_tensor(a, b)
+    shape, dtype = call.outputs[0].shape, call.outputs[0].dtype
+    # A number is rounded as a tensor would hold it, so that `full(shape, 0.1) == 0.1`.
+    with np.errstate(over="ignore"):
+        held: dict[str, Any] = {
+            name: np.array(x).astype(dtype.numpy).item() for name, x in call.args.items()
+        }
+    return gives(dense(shape, DataType.BOOL), **held)
 
 
 @Op

@@ -26,6 +26,7 @@ def matmul(a: Any, b: Any, transpose_b: Any = False) -> Call:
         raise ShapeError(
             f"a has {a.shape[-1]} columns (shape {a.shape}) but b has {inner} rows "
             f"(shape {b.shape}{', transposed' if transpose_b else ''})"
+            + (". For a weight, use linear" if b.ndim == 2 and a.shape[-1] == columns[0] else "")
         )
     batch = checks.broadcast(a.shape[:-2], b.shape[:-2])
     out = dense((*batch, *a.shape[-2:-1], *columns), dtype)

@@ -59,9 +59,12 @@ def dequantize(raw: Bytes, qtype: QuantType) -> NDArray[np.float32]:
 
 def encodable(qtype: QuantLike) -> QuantType:
     """The format of that name, provided that Treadle can write it."""
-    qtype = QuantType.parse(qtype)
+    names = ", ".join(map(str, ENCODERS))
+    try:
+        qtype = QuantType.parse(qtype)
+    except InvalidArgumentError:
+        raise InvalidArgumentError(f"quantize: {qtype!r} is not a format. Use {names}") from None
     if qtype not in ENCODERS:
-        names = ", ".join(map(str, ENCODERS))
         raise InvalidArgumentError(f"quantize: {qtype} can be read but not made. Use {names}")
     return qtype
 

@@ -42,6 +42,8 @@ def read_model(location: str | os.PathLike[str]) -> Header:
         raise InvalidArgumentError(f"expected the path of a model, got {location!r:.80}")
     # Links stay unresolved: in the Hugging Face cache, only they have the shards' names.
     path = Path(name)
+    if re.fullmatch(r"[\w-]+/[\w.-]+", name) and not os.path.lexists(path.parent):
+        raise MissingFileError(f"{name} does not exist. If it is a Hub name, download it first")
     in_folder = os.path.isdir(path)
     file = File(_choose(path) if in_folder else path)
     match _identify(file):

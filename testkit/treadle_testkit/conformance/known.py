@@ -1,6 +1,6 @@
 """Inputs with their right values, written out. They pin the references as well as the backends."""
 
-from math import inf, nan
+from math import inf, log, nan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,6 +112,21 @@ KNOWN = (
     Known("mean", "columns", {"x": _TWO_BY_TWO, "axis": 0}, [2, 3]),
     Known("max", "NaN", {"x": _f([[3, nan, 5], [-inf, -3, -2]]), "axis": 1}, [nan, -2]),
     Known("concat", "columns", {"tensors": [_f([[1]]), _f([[2, 3]])], "axis": 1}, [[1, 2, 3]]),
+    Known("minimum", "NaN", {"a": _f([1, nan, 3, inf]), "b": _f([2, 0, nan, 4])}, [1, nan, nan, 4]),
+    Known("maximum", "NaN", {"a": _f([1, nan, 3, 5]), "b": _f([2, 0, nan, 4])}, [2, nan, nan, 5]),
+    Known("abs", "edges", _EDGES, [inf, 200, 0, 200, inf, nan]),
+    Known("log", "edges", _EDGES, [nan, nan, -inf, 5.298317, inf, nan]),
+    *(
+        Known("compare", relation, {"a": _f([0, 1, 2, nan]), "b": 1, "relation": relation}, holds)
+        for relation, holds in {
+            "==": [0, 1, 0, 0],
+            "!=": [1, 0, 1, 1],
+            "<": [1, 0, 0, 0],
+            "<=": [1, 1, 0, 0],
+            ">": [0, 0, 1, 0],
+            ">=": [0, 1, 1, 0],
+        }.items()
+    ),
     Known("stack", "columns", {"tensors": [_f([1, 2]), _f([3, 4])], "axis": 1}, [[1, 3], [2, 4]]),
     Known("split", "sizes", {"x": _f([1, 2, 3]), "sizes": [1, 2]}, ([1], [2, 3])),
     Known("transpose", "last axes", {"x": _TWO_BY_TWO}, [[1, 3], [2, 4]]),
@@ -143,6 +158,24 @@ KNOWN = (
         "grouped heads",
         {"q": _ones(1, 4, 1, 1), "k": _ones(1, 2, 1, 1), "v": _f([5, 7], 1, 2, 1, 1)},
         [[[[5]], [[5]], [[7]], [[7]]]],
+    ),
+    Known(
+        "attention",
+        "a bias",
+        _RAMP | {"bias": _f([[-inf, 0, -inf, -inf, log(3)], [-inf] * 5])},
+        [[[[3.25], [0]]]],
+    ),
+    Known(
+        "attention",
+        "a score that overflows to -inf",
+        {"q": _f([1e30], 1, 1, 1, 1), "k": _f([-1e30, 0], 1, 1, 2, 1), "v": _f([5, 7], 1, 1, 2, 1)},
+        [[[[7]]]],
+    ),
+    Known(
+        "paged_attention",
+        "the last bias serves all beyond",
+        _PAGED | {"distance_bias": _f([[log(2), 0]])},
+        [[[1]], [[5.25]]],
     ),
     Known("paged_attention", "NaN past the length", _PAGED, [[[1]], [[4]]]),
     Known(

@@ -111,8 +111,15 @@ def rope(
     return result
 
 
-def _attend(query: Array, keys: Array, values: Array, scale: float | None) -> Any:
-    return _shares(keys @ query * (len(query) ** -0.5 if scale is None else scale)) @ values
+def _attend(query: Array, keys: Array, values: Array, scale: float | None, bias: Any) -> Any:
+    return _shares(keys @ query * (len(query) ** -0.5 if scale is None else scale) + bias) @ values
+
+
+def compare(a: Any, b: Any, relation: str) -> Any:
+    less, equal, greater = np.less(a, b), np.equal(a, b), np.greater(a, b)
+    if relation == "!=":
+        return ~equal
+    return less & ("<" in relation) | equal & ("=" in relation) | greater & (">" in relation)
 
 
 def attention(
@@ -122,14 +129,17 @@ def attention(
     mask: Array | None = None,
     causal: bool = False,
     scale: float | None = None,
+    bias: Array | None = None,
 ) -> Array:
     result, (_, heads, queries, _), (_, kv_heads, keys, _) = np.empty(q.shape), q.shape, k.shape
     allowed = np.broadcast_to(True if mask is None else mask, (*q.shape[:3], keys))
+    added = np.broadcast_to(0 if bias is None else bias, allowed.shape)
     for batch, head, query in np.ndindex(q.shape[:3]):
         end = keys - queries + query + 1 if causal else keys
         seen = [key for key in range(end) if allowed[batch, head, query, key]]
         at = batch, head * kv_heads // heads
-        result[batch, head, query] = _attend(q[batch, head, query], k[at][seen], v[at][seen], scale)
+        row = batch, head, query
+        result[row] = _attend(q[row], k[at][seen], v[at][seen], scale, added[row][seen])
     return result
 
 
@@ -152,7 +162,9 @@ def paged_attention(
     sequences: Array,
     positions: Array,
     scale: float | None = None,
+    distance_bias: Array | None = None,
 ) -> Array:
+    bias = np.zeros((q.shape[1], 1)) if distance_bias is None else distance_bias
     result, (_, page_size, kv_heads, _) = np.zeros(q.shape), cache.keys.shape
     for token, head in np.ndindex(q.shape[:2]):
         if sequences[token] != -1:
@@ -162,7 +174,8 @@ def paged_attention(
                 np.concatenate(part[pages])[:length, head * kv_heads // q.shape[1]]
                 for part in cache
             )
-            result[token, head] = _attend(q[token, head], keys, values, scale)
+            added = [bias[head, min(length - 1 - key, bias.shape[1] - 1)] for key in range(length)]
+            result[token, head] = _attend(q[token, head], keys, values, scale, np.array(added))
     return result
 
 

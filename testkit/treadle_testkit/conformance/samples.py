@@ -89,6 +89,12 @@ class Draw:
         a, b = self.pick((whole, part), (part, whole), (whole, scalar), (scalar, whole))
         return {"a": a, "b": b}
 
+    def compare(self) -> Arguments:
+        args = self.binary()
+        if isinstance(a := args["a"], np.ndarray) and a.size and self.pick(False, True):
+            args["b"] = np.asarray(a.flat[0])  # So that some are equal.
+        return args | {"relation": self.pick("==", "!=", "<", "<=", ">", ">=")}
+
     def silu_mul(self) -> Arguments:
         shape = self.shape()
         return {"gate": self.array(shape, 2), "up": self.array(self.part_of(shape))}
@@ -214,6 +220,7 @@ class Draw:
             "mask": self.pick(mask, None),
             "causal": self.pick(False, True),
             "scale": self.pick(None, 0.1),
+            "bias": self.pick(None, self.weight(*self.part_of((batch, heads, queries, keys)))),
         }
 
     def _paging(self, kv_heads: int, dim: int) -> Arguments:
@@ -240,7 +247,8 @@ class Draw:
         heads, kv_heads, dim = self._heads()
         args = self._paging(kv_heads, dim)
         q = self.array((len(args["positions"]), heads, dim))
-        return args | {"q": q, "scale": self.pick(None, 0.1)}
+        args |= {"q": q, "scale": self.pick(None, 0.1)}
+        return args | {"distance_bias": self.pick(None, self.weight(heads, self.pick(1, 3, 40)))}
 
     def sample(self) -> Arguments:
         rows, vocabulary = self.count(), self.pick(*_LONG, 1031)

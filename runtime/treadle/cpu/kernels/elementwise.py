@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from treadle.cpu import vector
-from treadle.cpu.kernels.strided import elementwise, same
+from treadle.cpu.kernels.strided import as_operand, elementwise, same
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan
 from treadle.cpu.vector import (
@@ -18,7 +18,9 @@ from treadle.cpu.vector import (
     normal_tail,
     primitive,
     times_sigmoid,
+    where,
 )
+from treadle.ops.elementwise import RELATIONS
 from treadle.planning import Ref
 from treadle_interfaces import Scalar
 
@@ -46,6 +48,32 @@ def div(a: Tile, b: Tile) -> Tile:
 
 
 @primitive
+def lesser(a: Tile, b: Tile) -> Any:
+    return where(b != b, b, minimum(a, b))
+
+
+@primitive
+def greater(a: Tile, b: Tile) -> Any:
+    return where(b != b, b, maximum(a, b))
+
+
+@primitive
+def size(x: Tile) -> Any:
+    return abs(x) if x.is_float else maximum(x, -x)
+
+
+def _relation(holds: Callable[[Tile, Tile], Tile]) -> Callable[..., Tile]:
+    def formula(a: Tile, b: Tile) -> Tile:
+        return holds(a, b)
+
+    formula.__qualname__ = holds.__name__  # The kernel cache goes by this name.
+    return primitive(formula)
+
+
+_RELATIONS = {relation: _relation(holds) for relation, holds in RELATIONS.items()}
+
+
+@primitive
 def relu(x: Tile) -> Any:
     return maximum(x, 0)
 
@@ -62,8 +90,8 @@ def silu_mul(gate: Tile, up: Tile) -> Tile:
 
 @primitive
 def gelu_exact(x: Tile) -> Any:
-    size = minimum(abs(x), LAST_DEVIATION)
-    return fma(-size, normal_tail(size), maximum(x, 0))
+    distance = minimum(abs(x), LAST_DEVIATION)
+    return fma(-distance, normal_tail(distance), maximum(x, 0))
 
 
 @primitive
@@ -72,16 +100,22 @@ def gelu_tanh(x: Tile) -> Tile:
     return times_sigmoid(x, x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
-def _lower_formulas(*formulas: Callable[..., Any], cost: float) -> None:
+def _lower_formulas(cost: float, *formulas: Callable[..., Any], **renamed: Any) -> None:
     def lower(formula: Callable[..., Any], plan: Plan, out: Ref, **inputs: Ref | Scalar) -> None:
         elementwise(plan, formula, out, *inputs.values(), cost=cost)
 
-    for formula in formulas:
-        lowers(formula.__name__)(partial(lower, formula))
+    for name, formula in ({each.__name__: each for each in formulas} | renamed).items():
+        lowers(name)(partial(lower, formula))
 
 
-_lower_formulas(add, sub, mul, div, relu, vector.where, cost=_CHEAP)
-_lower_formulas(vector.exp, vector.sqrt, vector.tanh, silu, silu_mul, cost=_COSTLY)
+_lower_formulas(_CHEAP, add, sub, mul, div, relu, where, minimum=lesser, maximum=greater, abs=size)
+_lower_formulas(_COSTLY, vector.exp, vector.log, vector.sqrt, vector.tanh, silu, silu_mul)
+
+
+@lowers("compare")
+def compare(plan: Plan, out: Ref, a: Ref | Scalar, b: Ref | Scalar, relation: str) -> None:
+    dtype = next(x.dtype for x in (a, b) if isinstance(x, Ref))
+    elementwise(plan, _RELATIONS[relation], out, *(as_operand(plan, x, dtype) for x in (a, b)))
 
 
 @lowers("gelu")

@@ -48,8 +48,6 @@ from treadle.cpu.vector.integers import code_bias, dot_bytes
 from treadle.planning import Ref
 from treadle_interfaces import DataType
 
-X: dict = {}
-
 _PREFETCH_DISTANCE = 8192
 _TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
 _STREAM_BYTES = 512 << 10
@@ -100,7 +98,7 @@ def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x
 def quantized_product(
     chunk: int,
     split: Split,
-    packing: Packing,
+    packing: Any,
     tile: Tokens,
     sizes: Sizes,
     weights: Rows,

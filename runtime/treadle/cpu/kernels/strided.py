@@ -194,7 +194,7 @@ def same(x: Tile) -> Tile:
     return x
 
 
-def _operand(plan: Plan, value: Ref | Scalar, dtype: DataType) -> Ref:
+def as_operand(plan: Plan, value: Ref | Scalar, dtype: DataType) -> Ref:
     if isinstance(value, Ref):
         return value
     with np.errstate(over="ignore"):
@@ -214,7 +214,7 @@ def elementwise(
     """Plan `out = formula(*inputs)`, with broadcasting. `cost` is in nanoseconds per element."""
     if not out.layout.size:
         return None
-    refs = [out, *(_operand(plan, value, out.dtype) for value in inputs)]
+    refs = [out, *(as_operand(plan, value, out.dtype) for value in inputs)]
     axes = merged_axes(out.shape, [ref.layout.broadcast(out.shape).strides for ref in refs])
     unit = 1, (1,) * len(refs)
     # Lanes run along the output's last axis, unless that would leave most of them empty.

@@ -40,6 +40,18 @@ def exp(x: Any) -> Any:
 
 
 @primitive
+def log(x: Tile) -> Tile:
+    tiny = x < 2.0**-126
+    bits = select(tiny, x * 2.0**24, x).bits_as("int32")
+    # x is 2**power * m, with m from sqrt(1/2) to sqrt(2), and log(m) is 2 * atanh(s).
+    biased = bits + (0x3F800000 - 0x3F3504F3) >> 23
+    m = (bits - (biased - 127 << 23)).bits_as("float32")
+    power, s = (biased - 127).to("float32") - select(tiny, 24.0, 0.0), (m - 1) / (m + 1)
+    result = fma(power, math.log(2), s * _polynomial(s * s, [2 / n for n in range(1, 10, 2)]))
+    return select(x > 0, select(x < math.inf, result, x), select(x == 0, -math.inf, math.nan))
+
+
+@primitive
 def tanh(x: Tile) -> Tile:
     near_zero = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
     return select(abs(x) < 0.25, near_zero, 1 - 2 / (exp(x + x) + 1))

@@ -16,12 +16,12 @@ from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
 from treadle.cuda.kernels.products import operand_type
 from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
 from treadle.cuda.plan import Plan, cdiv, power_of_two, scalar, varying
-from treadle.layout import indexed
 from treadle.planning import Ref
 from treadle_interfaces import UnsupportedError
 
 MAX_DIM = 256
 SLICE = tl.constexpr(16)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _TURNS_PER_RADIAN = tl.constexpr(1 / math.tau)
 
 
@@ -77,10 +77,19 @@ def _scores(q, k):
 
 
 @triton.jit
-def attend(state, q, k, v, visible, scale):
-    """Take in a block of keys. `scale` includes log2(e)."""
+def _biased(scores, scale, bias):
+    """`scale` includes log2(e)."""
+    scores *= scale
+    if bias is not None:
+        scores += bias * _LOG2_E
+    return scores
+
+
+@triton.jit
+def attend(state, q, k, v, visible, scale, bias):
+    """Take in a block of keys."""
     earlier, total, mixed = state
-    scores = tl.where(visible, _scores(q, k) * scale, -INFINITY)
+    scores = tl.where(visible, _biased(_scores(q, k), scale, bias), -INFINITY)
     peak = tl.maximum(earlier, row_max(scores))
     weights, decay = tl.exp2(scores - finite_base(peak)), tl.exp2(earlier - finite_base(peak))
     mixed = tl.dot(weights.to(v.dtype), v, mixed * decay, input_precision="tf32x3")
@@ -96,10 +105,10 @@ def has_nan(mixed):
 
 
 @triton.jit
-def contribution(q, k, v, visible, peak, scale):
+def contribution(q, k, v, visible, peak, scale, bias):
     """What one key adds to the weighted sum of values."""
     score = row_max(_scores(q, tl.broadcast_to(k.to(q.dtype), (16, k.shape[1]))))
-    return tl.where(visible, tl.exp2(score * scale - finite_base(peak)) * v, 0)
+    return tl.where(visible, tl.exp2(_biased(score, scale, bias) - finite_base(peak)) * v, 0)
 
 
 @triton.jit
@@ -110,6 +119,7 @@ def flash_attention(
     v,
     mask,
     key_mask,
+    bias,
     scale,
     tiles,
     group,
@@ -141,7 +151,11 @@ def flash_attention(
             visible &= load(mask, (batch, head, query, key[None, :]), visible) != 0
         index, present = (batch, kv_head, key[:, None], d), wanted[:, None] & (d < dim)
         block = load_as(k, index, present, OPERAND), load_as(v, index, present, OPERAND)
-        state = attend(state, asked, *block, visible, scale)
+        if bias is None:
+            state = attend(state, asked, *block, visible, scale, None)
+        else:
+            added = load(bias, (batch, head, query, key[None, :]), visible & (query < queries))
+            state = attend(state, asked, *block, visible, scale, added)
     peak, total, mixed = state
     store(out, own, normalized(mixed, total), live)
     if (CAUSAL or mask is not None) and has_nan(mixed):
@@ -157,12 +171,16 @@ def flash_attention(
                     sees &= load(mask, (batch, head, query, one), sees) != 0
                 its_k = load(k, (batch, kv_head, one, d), d < dim)
                 its_v = load(v, (batch, kv_head, one, some), some < dim)
-                again += contribution(asked, its_k, its_v, sees, peak, scale)
+                if bias is None:
+                    again += contribution(asked, its_k, its_v, sees, peak, scale, None)
+                else:
+                    its_bias = load(bias, (batch, head, query, one), sees)
+                    again += contribution(asked, its_k, its_v, sees, peak, scale, its_bias)
             inside = (query < queries) & (some < dim)
             store(out, (batch, head, query, some), normalized(again, total), inside)
 
 
-def tiling(plan: Plan, rows: int, *operands: Ref) -> dict[str, Any]:
+def tiling(plan: Plan, rows: int, bias: Ref | None, *operands: Ref) -> dict[str, Any]:
     """The constants of an attention kernel that has about `rows` queries to put in a tile."""
     dim, operand = operands[0].shape[-1], operand_type(*operands)
     if dim > MAX_DIM:
@@ -174,6 +192,8 @@ def tiling(plan: Plan, rows: int, *operands: Ref) -> dict[str, Any]:
     else:
         tall = rows > 16
         keys, stages = (64 if padded <= (128 if plan.gpu.capability == 90 else 64) else 32), 3
+    if bias:  # Its tile needs registers too.
+        keys = min(keys, 32 if padded <= 64 else 16)
     tile = {"ROWS": 64 if tall else 16, "KEYS": keys, "DIM": padded, "OPERAND": operand, "dim": dim}
     return tile | {"warps": 8 if padded > 128 else 4, "stages": stages, "registers": 255}
 
@@ -183,17 +203,25 @@ def binary_scale(scale: float) -> np.generic:
 
 
 def attention(
-    plan: Plan, out: Ref, q: Ref, k: Ref, v: Ref, mask: Ref | None, causal: bool, scale: float
+    plan: Plan,
+    out: Ref,
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    mask: Ref | None,
+    causal: bool,
+    scale: float,
+    bias: Ref | None,
 ) -> None:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     group = heads // kv_heads
-    tile = tiling(plan, queries * group, q, k, v)
+    tile = tiling(plan, queries * group, bias, q, k, v)
     tiles = batch, kv_heads, cdiv(queries * group, tile["ROWS"])
     if mask is not None and tile["DIM"] > 64:  # The mask's tile needs registers too.
         tile["KEYS"] = min(32, tile["KEYS"])
     mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
     if mask is not None and mask.layout.strides[1:3] == (0, 0):
-        key_mask, mask = mask.alias(*indexed(mask.layout, np.s_[:, 0, 0])), None
+        key_mask, mask = mask[:, 0, 0], None
     plan.launch(
         flash_attention,
         (math.prod(tiles),),
@@ -203,6 +231,7 @@ def attention(
         v=v,
         mask=mask,
         key_mask=key_mask,
+        bias=bias and bias.broadcast((batch, heads, queries, keys)),
         scale=binary_scale(scale),
         tiles=tuple(map(varying, tiles)),
         group=varying(group),

@@ -11,6 +11,7 @@ from triton.language.extra import libdevice
 
 from treadle.cuda.kernels.access import load, share, store, unravel
 from treadle.cuda.plan import Plan, View, cdiv, flatten, scalar
+from treadle.ops.elementwise import RELATIONS
 from treadle.planning import Ref
 from treadle_interfaces import DataType
 
@@ -69,6 +70,31 @@ def exp(x):
 
 
 @triton.jit
+def log(x):
+    return tl.log(x)
+
+
+@triton.jit
+def abs(x):
+    return tl.abs(x)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def related(a, b, if_less, if_equal, if_greater, if_nan):
+    return tl.where(a < b, if_less, tl.where(a == b, if_equal, tl.where(a > b, if_greater, if_nan)))
+
+
+@triton.jit
 def sqrt(x):
     return tl.sqrt_rn(x)
 
@@ -115,6 +141,10 @@ def where(condition, a, b):
     return tl.where(condition != 0, a, b)
 
 
+def _typed(value: Any, dtype: DataType) -> np.generic:
+    return value if isinstance(value, np.generic) else scalar(value, dtype)
+
+
 def apply(formula: Any, plan: Plan, out: Ref, **operands: Any) -> None:
     """Operands are refs, or numbers that adapt to `out`."""
     tensors = {name: x.broadcast(out.shape) for name, x in operands.items() if isinstance(x, Ref)}
@@ -124,7 +154,7 @@ def apply(formula: Any, plan: Plan, out: Ref, **operands: Any) -> None:
         map_elements,
         (cdiv(out.layout.size, _BLOCK),),
         out=target,
-        operands=tuple(flat.get(n) or View(scalar(x, out.dtype)) for n, x in operands.items()),
+        operands=tuple(flat.get(n) or View(_typed(x, out.dtype)) for n, x in operands.items()),
         sizes=sizes,
         count=out.layout.size,
         FORMULA=formula,
@@ -144,11 +174,21 @@ def full(plan: Plan, out: Ref, value: float, **_: Any) -> None:
     apply(same, plan, out, x=value)
 
 
+def compare(plan: Plan, out: Ref, a: Any, b: Any, relation: str) -> None:
+    dtype = next(x.dtype for x in (a, b) if isinstance(x, Ref))
+    a, b = (x if isinstance(x, Ref) else scalar(x, dtype) for x in (a, b))
+    cases = {"if_less": -1, "if_equal": 0, "if_greater": 1, "if_nan": np.nan}
+    apply(related, plan, out, a=a, b=b, **{n: RELATIONS[relation](x, 0) for n, x in cases.items()})
+
+
 def gelu(plan: Plan, out: Ref, x: Ref, approximate: str) -> None:
     apply(gelu_tanh if approximate == "tanh" else gelu_exact, plan, out, x=x)
 
 
 PLANNERS: dict[str, Any] = {
     formula.__name__: partial(apply, formula)
-    for formula in (add, sub, mul, div, exp, sqrt, tanh, relu, silu, silu_mul, where)
-} | {planner.__name__: planner for planner in (copy, full, gelu)}
+    for formula in (
+        *(add, sub, mul, div, minimum, maximum, abs, where),
+        *(exp, log, sqrt, tanh, relu, silu, silu_mul),
+    )
+} | {planner.__name__: planner for planner in (copy, full, gelu, compare)}

@@ -80,6 +80,8 @@ def paged_flash_attention(
     q,
     cache,
     paging,
+    bias,
+    farthest,
     scale,
     tiles,
     group,
@@ -125,7 +127,12 @@ def paged_flash_attention(
         slot = page[:, None], kv_head, key[:, None] % PAGE, d
         k = load_as(cache, (0,) + slot, present, OPERAND)
         v = load_as(cache, (1,) + slot, present, OPERAND)
-        state = attend(state, asked, k, v, key[None, :] < seen, scale)
+        visible = key[None, :] < seen
+        if bias is None:
+            state = attend(state, asked, k, v, visible, scale, None)
+        else:
+            added = load(bias, (head, tl.minimum(seen - 1 - key[None, :], farthest)), visible)
+            state = attend(state, asked, k, v, visible, scale, added)
     peak, total, mixed = state
     store(out, (token, head, part, d), normalized(mixed, total), mine & (d < dim))
     if has_nan(mixed):
@@ -138,7 +145,11 @@ def paged_flash_attention(
                 real = (home >= 0) & (home < paging.page_end)
                 its_k = load(cache, (0, home, kv_head, one % PAGE, d), real & (d < dim))
                 its_v = load(cache, (1, home, kv_head, one % PAGE, some), real & (some < dim))
-                again += contribution(asked, its_k, its_v, one < seen, peak, scale)
+                if bias is None:
+                    again += contribution(asked, its_k, its_v, one < seen, peak, scale, None)
+                else:
+                    its_bias = load(bias, (head, tl.minimum(seen - 1 - one, farthest)), one < seen)
+                    again += contribution(asked, its_k, its_v, one < seen, peak, scale, its_bias)
             store(out, (token, head, part, some), normalized(again, total), mine & (some < dim))
     if log_totals is not None:
         store(log_totals, (token, head, part), peak + tl.log2(total), mine)
@@ -186,10 +197,12 @@ def write_kv(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> None:
     )
 
 
-def paged_attention(plan: Plan, out: Ref, q: Ref, scale: float, **paging: Ref) -> None:
+def paged_attention(
+    plan: Plan, out: Ref, q: Ref, scale: float, distance_bias: Ref | None, **paging: Ref
+) -> None:
     (tokens, heads, dim), (_, page_size, kv_heads, _) = q.shape, paging["cache"].shape
     group, (sequences, entries) = heads // kv_heads, paging["block_table"].shape
-    tile = tiling(plan, cdiv(tokens, sequences or 1) * group, q, paging["cache"])
+    tile = tiling(plan, cdiv(tokens, sequences or 1) * group, distance_bias, q, paging["cache"])
     rows = tile["ROWS"]
     row_tiles = cdiv(tokens * group, rows)
     tiles = row_tiles, kv_heads, min(tokens, cdiv(rows, group) + (rows % group > 0))
@@ -205,6 +218,8 @@ def paged_attention(plan: Plan, out: Ref, q: Ref, scale: float, **paging: Ref) -
         out=partial,
         log_totals=log_totals,
         q=q,
+        bias=distance_bias,
+        farthest=distance_bias and varying(distance_bias.shape[1] - 1),
         scale=binary_scale(scale),
         tiles=tuple(map(varying, tiles)),
         group=varying(group),
