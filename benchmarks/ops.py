@@ -191,6 +191,10 @@ def _layout_cases(backend: ComputeBackend, setting: Setting, scale: int) -> Iter
     yield "add reversed", lambda: x[:, ::-1] + x, lambda: a[:, ::-1] + a
     yield "mul int32", lambda: i * i, lambda: ints * ints
     yield "sqrt", lambda: ops.sqrt(x * x), lambda: np.sqrt(a * a)
+    yield "log", lambda: ops.log(x * x + 1), lambda: np.log(a * a + 1)
+    yield "abs", lambda: abs(x), lambda: abs(a)
+    yield "maximum", lambda: ops.maximum(x, x[0]), lambda: np.maximum(a, a[0])
+    yield "compare", lambda: x > 0, lambda: a > 0
     yield "where", lambda: ops.where(f, x, 0), lambda: np.where(flags, a, 0)
     for name in "sum", "max", "argmax":
         ours, theirs = getattr(ops, name), getattr(np, name)
@@ -231,6 +235,7 @@ def _layout_cases(backend: ComputeBackend, setting: Setting, scale: int) -> Iter
     small = (ints & 3).astype(np.uint8)
     u = make.from_numpy(small)
     yield "add uint8", lambda: u + u, lambda: small + small
+    yield "compare uint8", lambda: u == 1, lambda: small == 1
     yield "max uint8", lambda: ops.max(u, 1), lambda: small.max(1)
     yield "full", lambda: make.full(a.shape, 3), lambda: np.full(a.shape, 3, np.float32)
     yield "zeros", lambda: make.zeros(a.shape), lambda: np.full(a.shape, 0, np.float32)

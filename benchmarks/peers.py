@@ -28,6 +28,16 @@ def pytorch(threads: int) -> Any:
     return torch
 
 
+def onnx_session(model: str | bytes, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its threads spin while it runs, as by default, but not on into the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 def onnx_node(
     op: str,
     x: Mapping[str, Any],
@@ -36,7 +46,6 @@ def onnx_node(
     **attributes: Any,
 ) -> Callable[[], Any]:
     """A session that applies one op to `x` and each set of weights, and gives the last result."""
-    import onnxruntime
     from onnx import helper, numpy_helper
 
     nodes, constants, outputs = [], [], []
@@ -54,11 +63,7 @@ def onnx_node(
         opset_imports=[helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)],
         ir_version=10,
     )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its threads spin while it runs, as by default, but not on into the next contender's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    session = onnx_session(model.SerializeToString(), threads)
     return lambda: session.run(None, dict(x))[-1]
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import anyio
 import numpy as np
-import onnxruntime
 from anyio.from_thread import start_blocking_portal
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
-from benchmarks.peers import cpu_backend
+from benchmarks.peers import cpu_backend, onnx_session
 from bert import DEFAULT_ENCODER, Bert
 from continuous import Generator, Sampling
 from hub import DEFAULT_MODEL, locate
@@ -158,11 +157,8 @@ def _in_batches(embed: Callable[[Any], Any], texts: Sequence[Sequence[int]]) -> 
 
 def _embeddings(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
     model = anyio.run(Bert.load, backend, locate(DEFAULT_ENCODER))
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = setting.threads
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    session = onnx_session(path, setting.threads)
     embedders: dict[str, Any] = {OURS: model.embed, "ONNX Runtime": partial(_onnx_embed, session)}
     # Equal lengths cost the peer no padding, and mixed ones reach it sorted, so as to cost little.
     for job, lengths in (
