@@ -236,6 +236,17 @@ def _layout_cases(backend: ComputeBackend, setting: Setting, scale: int) -> Iter
     u = make.from_numpy(small)
     yield "add uint8", lambda: u + u, lambda: small + small
     yield "compare uint8", lambda: u == 1, lambda: small == 1
+    yield (
+        "add two transposes, uint8",
+        lambda: ops.transpose(u) + ops.transpose(u),
+        lambda: small.T + small.T,
+    )
+    yield "max of bools", lambda: ops.max(f), flags.max
+    yield (
+        "full uint8",
+        lambda: make.full(a.shape, 3, "uint8"),
+        lambda: np.full(a.shape, 3, np.uint8),
+    )
     yield "max uint8", lambda: ops.max(u, 1), lambda: small.max(1)
     yield "full", lambda: make.full(a.shape, 3), lambda: np.full(a.shape, 3, np.float32)
     yield "zeros", lambda: make.zeros(a.shape), lambda: np.full(a.shape, 0, np.float32)

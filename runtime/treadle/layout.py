@@ -41,6 +41,10 @@ class Layout:
         shape, strides = (tuple(of[axis] for axis in axes) for of in (self.shape, self.strides))
         return strided(shape, strides, self.dtype)
 
+    def memory_order(self) -> list[int]:
+        """The axes, from the one whose elements lie farthest apart."""
+        return sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis]))
+
     def broadcast(self, shape: Shape) -> "Layout":
         own = (0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True))
         return strided(shape, (0,) * (len(shape) - self.ndim) + tuple(own), self.dtype)

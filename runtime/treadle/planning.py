@@ -65,10 +65,13 @@ class Ref:
     def broadcast(self, shape: Shape) -> Ref:
         return self.alias(self.layout.broadcast(shape))
 
+    def permuted(self, axes: list[int]) -> Ref:
+        return self.alias(self.layout.permuted(axes))
+
     def axis_last(self, axis: int) -> Ref:
         axes = list(range(len(self.shape)))
         axes.append(axes.pop(axis))
-        return self.alias(self.layout.permuted(axes))
+        return self.permuted(axes)
 
 
 class BasePlan:
@@ -103,6 +106,11 @@ class BasePlan:
         """A view if the strides allow one, and otherwise a copy."""
         layout, shared = reshaped(x.layout, shape)
         return (x if shared else self.copied(x)).alias(layout)
+
+
+def in_order_of(out: Ref, *inputs: Ref) -> list[Ref]:
+    """`out`, and the inputs broadcast to it, with the axes in the order that it has in memory."""
+    return [ref.broadcast(out.shape).permuted(out.layout.memory_order()) for ref in (out, *inputs)]
 
 
 def concat(plan: BasePlan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:

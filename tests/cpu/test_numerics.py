@@ -96,11 +96,20 @@ def test_reductions_are_right_along_every_axis_of_a_large_tensor(cpu, op, axis):
     assert_close(getattr(cpu.ops, op)(cpu.factory.from_numpy(x), axis), expected)
 
 
+def test_the_first_true_is_found_wherever_it_lies(cpu):
+    flags = np.tri(151, 150, dtype=bool)[:, ::-1] & (np.arange(151) > 0)[:, None]
+    x = cpu.factory.from_numpy(flags)
+    np.testing.assert_array_equal(cpu.ops.argmax(x), flags.argmax(1))
+    np.testing.assert_array_equal(cpu.ops.max(x, 1), flags.max(1))
+
+
 def test_transposes_are_right_past_one_block(cpu):
     a, b = normal((3, 150, 77)), normal((77, 150))
     x, y = cpu.ops.transpose(cpu.factory.from_numpy(a)), cpu.factory.from_numpy(b)
     np.testing.assert_array_equal(x + y, a.swapaxes(1, 2) + b)
     np.testing.assert_array_equal(x - x[::-1], (a - a[::-1]).swapaxes(1, 2))
+    np.testing.assert_array_equal(x * x + y[0], (a * a).swapaxes(1, 2) + b[0])
+    assert cpu.ops.transpose(x * x).is_contiguous
     np.testing.assert_array_equal(x.to_dtype("int8"), a.swapaxes(1, 2).astype(np.int8))
 
 

@@ -20,6 +20,18 @@ RELATIONS = {
 }
 
 
+def _result(dtype: DataType, *operands: Layout) -> Layout:
+    """Where the operands are transposed alike, so is the result, and nothing need be turned."""
+    result = dense(checks.broadcast(*(each.shape for each in operands)), dtype)
+    whole = [each for each in operands if each.shape == result.shape]
+    if not whole or any(each.is_contiguous or 0 in each.strides for each in whole):
+        return result
+    order = whole[0].memory_order()
+    if any(each.memory_order() != order for each in whole):
+        return result
+    return dense(whole[0].permuted(order).shape, dtype).permuted(np.argsort(order))
+
+
 def _pair(a: Any, b: Any, *others: Layout) -> Call:
     """Two operands of one dtype, either of which may be a scalar."""
     tensors = {name: x for name, x in (("a", a), ("b", b)) if isinstance(x, Layout)}
@@ -34,8 +46,7 @@ def _pair(a: Any, b: Any, *others: Layout) -> Call:
         for name, x in (("a", a), ("b", b))
         if name not in tensors
     }
-    shape = checks.broadcast(*(layout.shape for layout in (*others, *tensors.values())))
-    return gives(dense(shape, dtype), **scalars)
+    return gives(_result(dtype, *others, *tensors.values()), **scalars)
 
 
 def _with_a_tensor(a: Any, b: Any) -> Call:
@@ -53,7 +64,7 @@ def _arithmetic(a: Any, b: Any) -> Call:
 
 
 def _float_function(x: Any) -> Call:
-    return gives(dense(checks.floats("x", x).shape, x.dtype))
+    return gives(_result(checks.floats("x", x).dtype, x))
 
 
 add, sub, mul, minimum, maximum = (
@@ -74,13 +85,13 @@ def compare(a: Any, b: Any, relation: Any) -> Call:
     if not (isinstance(relation, str) and relation in RELATIONS):
         raise InvalidArgumentError(f"relation must be one of {' '.join(RELATIONS)}: {relation!r}")
     call = _with_a_tensor(a, b)
-    shape, dtype = call.outputs[0].shape, call.outputs[0].dtype
+    dtype, tensors = call.outputs[0].dtype, (x for x in (a, b) if isinstance(x, Layout))
     # A number is rounded as a tensor would hold it, so that `full(shape, 0.1) == 0.1`.
     with np.errstate(over="ignore"):
         held: dict[str, Any] = {
             name: np.array(x).astype(dtype.numpy).item() for name, x in call.args.items()
         }
-    return gives(dense(shape, DataType.BOOL), **held)
+    return gives(_result(DataType.BOOL, *tensors), **held)
 
 
 @Op
@@ -99,7 +110,7 @@ def gelu(x: Any, approximate: Any = "none") -> Call:
 @Op
 def silu_mul(gate: Any, up: Any) -> Call:
     dtype = checks.same_dtype(gate=checks.floats("gate", gate), up=checks.floats("up", up))
-    return gives(dense(checks.broadcast(gate.shape, up.shape), dtype))
+    return gives(_result(dtype, gate, up))
 
 
 @Op

@@ -17,7 +17,7 @@ class Call:
     """A checked call, as an engine receives it."""
 
     outputs: tuple[Layout, ...] = ()
-    """All contiguous."""
+    """Contiguous, except that an elementwise op's may be transposed as its operands are."""
     args: dict[str, Any] = field(default_factory=dict)
     """Every argument by name: a layout for each tensor, and the rest in their plainest form."""
     views: tuple[View, ...] = ()

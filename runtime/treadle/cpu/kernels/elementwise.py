@@ -20,9 +20,10 @@ from treadle.cpu.vector import (
     times_sigmoid,
     where,
 )
+from treadle.layout import dense
 from treadle.ops.elementwise import RELATIONS
 from treadle.planning import Ref
-from treadle_interfaces import Scalar
+from treadle_interfaces import DataType, Scalar
 
 _CHEAP, _COSTLY = 0.1, 0.3
 
@@ -130,4 +131,9 @@ def copy(plan: Plan, out: Ref, x: Ref, **_: object) -> None:
 
 @lowers("full")
 def full(plan: Plan, out: Ref, value: Scalar, **_: object) -> None:
+    if out.dtype.itemsize == 1:  # Lanes are 32 bits wide, so fill four bytes with each.
+        words = dense((out.layout.size // 4,), DataType.INT32)
+        word = int.from_bytes([int(value) % 256] * 4, signed=True)
+        elementwise(plan, same, out.alias(words), word)
+        out = out.shaped(out.layout.size)[words.nbytes :]
     elementwise(plan, same, out, value)

@@ -43,6 +43,7 @@ from treadle.cpu.vector import (
 )
 from treadle.layout import merged_axes
 from treadle.planning import Ref
+from treadle_interfaces import DataType
 
 UNROLL = 4
 STRETCH = UNROLL * LANES
@@ -115,6 +116,19 @@ def argmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None
         out[row] = position_of_largest(row_of(x, row), n)
 
 
+def first_true_rows(chunk: int, split: Split, n: int, x: Rows, finds: int, out: Pointer) -> None:
+    """The largest bool, or if it `finds`, the position. Either is known at the first True."""
+    for row in part(split, chunk):
+        source, start, out[row] = row_of(x, row), 0, 0
+        while start + STRETCH <= n and how_many(load_row(source + start, UNROLL) != 0) == 0:
+            start += STRETCH
+        for i in range(start, n, LANES):
+            lanes = true_lanes(load(source + i, n - i) != 0)
+            if lanes:
+                out[row] = i + lowest_bit(lanes) if finds else 1
+                break
+
+
 @dataclass(frozen=True)
 class Columns(Static):
     """A reduction with one lane for each result, for axes whose elements lie apart."""
@@ -178,9 +192,7 @@ def over_rows(plan: Plan, kernel: Any, cost: float, x: Ref, *args: Any) -> None:
 def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object) -> None:
     if axis is None:
         if op != "argmax":  # Order does not matter, so follow the memory.
-            x = x.alias(
-                x.layout.permuted(sorted(range(len(x.shape)), key=lambda at: -x.strides[at]))
-            )
+            x = x.permuted(x.layout.memory_order())
         x, axis = contiguous(plan, x).shaped(x.layout.size), 0
     x = x.axis_last(axis)
     *outer, n = x.shape
@@ -194,6 +206,8 @@ def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object
         plan.over(reduce_columns, items, cost, n, source, Columns(op, wide), columns, divisor, out)
     elif op in ("sum", "mean"):
         over_rows(plan, sum_rows, 0.08, x, divisor, out)
+    elif x.dtype is DataType.BOOL:
+        over_rows(plan, first_true_rows, 0.02, x, op == "argmax", out)
     else:
         over_rows(plan, max_rows if op == "max" else argmax_rows, 0.06, x, out)
 

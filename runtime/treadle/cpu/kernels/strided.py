@@ -17,20 +17,18 @@ from treadle.cpu.vector import (
     end_streams,
     flipped,
     gather,
-    load,
     load_tile,
     minimum,
     primitive,
     routine,
     saturated,
     scatter,
-    stack,
     store,
     store_tile,
     stream_out,
 )
 from treadle.layout import merged_axes
-from treadle.planning import Ref
+from treadle.planning import Ref, in_order_of
 from treadle_interfaces import DataType, Scalar
 
 _BLOCK_SIDE = 64
@@ -169,24 +167,11 @@ def transpose_block(
                     store(end + row * target_stride, saturated(end, values), width - left)
 
 
-def transpose_blocks(
-    chunk: int, split: Split, blocks: Blocks, formula: Any, out: Plane, a: Plane, b: Any
-) -> None:
-    """For inputs that lie the other way. Two are combined as they lie, and then turned."""
-    combined = stack("float32", _BLOCK_AREA)
+def transpose_blocks(chunk: int, split: Split, blocks: Blocks, out: Plane, x: Plane) -> None:
     for item in part(split, chunk):
         matrix, top, left, height, width = _block(blocks, item)
-        first, target = corner(a, matrix, top, left), corner(out, matrix, top, left)
-        if b is None:
-            transpose_block(first, a.column, target, out.row, height, width)
-        else:
-            second = corner(b, matrix, top, left)
-            for column in range(width):
-                for i in range(0, height, LANES):
-                    x = load(first + (column * a.column + i), height - i)
-                    y = load(second + (column * b.column + i), height - i)
-                    store(combined + (column * _BLOCK_SIDE + i), formula(x, y))
-            transpose_block(combined, _BLOCK_SIDE, target, out.row, height, width)
+        source, target = corner(x, matrix, top, left), corner(out, matrix, top, left)
+        transpose_block(source, x.column, target, out.row, height, width)
 
 
 @primitive
@@ -214,8 +199,9 @@ def elementwise(
     """Plan `out = formula(*inputs)`, with broadcasting. `cost` is in nanoseconds per element."""
     if not out.layout.size:
         return None
-    refs = [out, *(as_operand(plan, value, out.dtype) for value in inputs)]
-    axes = merged_axes(out.shape, [ref.layout.broadcast(out.shape).strides for ref in refs])
+    refs = in_order_of(out, *(as_operand(plan, value, out.dtype) for value in inputs))
+    out = refs[0]
+    axes = merged_axes(out.shape, [ref.strides for ref in refs])
     unit = 1, (1,) * len(refs)
     # Lanes run along the output's last axis, unless that would leave most of them empty.
     if len(axes) > 1 and axes[-1][0] < 3:
@@ -230,10 +216,8 @@ def elementwise(
     rows, row_strides = axes.pop() if axes else unit
     flippable = min(rows, columns) >= LANES and column_strides[0] == 1
     transposed = [at for at in crossing if flippable and row_strides[at] == 1]
-    fused = len(transposed) == len(inputs) == 2 and out.dtype.is_float
-    if transposed and not fused and formula is not same:  # Turning beats gathering.
-        whole = refs[transposed[0]]
-        refs[transposed[0]] = plan.copied(whole.broadcast(out.shape))
+    if transposed and formula is not same:  # Turning beats gathering.
+        refs[transposed[0]] = plan.copied(refs[transposed[0]])
         return elementwise(plan, formula, *refs, cost=cost)
     width = min(columns, _BLOCK_SIDE if crossing and rows > 1 else _BLOCK_AREA)
     height = min(rows, _BLOCK_SIDE if transposed else _BLOCK_AREA // width)
@@ -246,15 +230,7 @@ def elementwise(
     items = blocks.total * prod(size for size, _ in axes)
     nanoseconds = 20 + height * (2 + width * (cost + 0.5 * len(crossing)))
     if transposed:
-        return plan.over(
-            transpose_blocks,
-            items,
-            nanoseconds / 2,
-            blocks,
-            formula,
-            *planes,
-            *[None] * (not fused),
-        )
+        return plan.over(transpose_blocks, items, nanoseconds / 2, blocks, *planes)
     known = tuple(stride if stride in (0, 1) else None for stride in column_strides)
     steps = Steps(known, _may_stream(out, columns) and column_strides[0] == 1 and not crossing)
     unused = [planes[0]] * (4 - len(planes))  # `steps` says how many there really are.

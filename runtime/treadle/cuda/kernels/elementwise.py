@@ -12,7 +12,7 @@ from triton.language.extra import libdevice
 from treadle.cuda.kernels.access import load, share, store, unravel
 from treadle.cuda.plan import Plan, View, cdiv, flatten, scalar
 from treadle.ops.elementwise import RELATIONS
-from treadle.planning import Ref
+from treadle.planning import Ref, in_order_of
 from treadle_interfaces import DataType
 
 _BLOCK = 1024
@@ -147,8 +147,8 @@ def _typed(value: Any, dtype: DataType) -> np.generic:
 
 def apply(formula: Any, plan: Plan, out: Ref, **operands: Any) -> None:
     """Operands are refs, or numbers that adapt to `out`."""
-    tensors = {name: x.broadcast(out.shape) for name, x in operands.items() if isinstance(x, Ref)}
-    sizes, (target, *sources) = flatten([out, *tensors.values()], len(out.shape))
+    tensors = {name: x for name, x in operands.items() if isinstance(x, Ref)}
+    sizes, (target, *sources) = flatten(in_order_of(out, *tensors.values()), len(out.shape))
     flat = dict(zip(tensors, sources, strict=True))
     plan.launch(
         map_elements,
