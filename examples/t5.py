@@ -67,7 +67,9 @@ class T5:
         return self.backend.factory.from_tensor(self.ops.permute(found, (-1, *range(ids.ndim))))
 
     def _caches(self, pages: int, length: int) -> list[KVCache]:
-        make = partial(self.backend.factory.kv_cache, pages, length, *self.head_shape)
+        make = partial(
+            self.backend.factory.kv_cache, pages, length // 16 * 16 + 16, *self.head_shape
+        )
         return [make() for _ in range(self.config["num_decoder_layers"])]
 
     def encode(self, prompts: Sequence[list[int]]) -> list[KVCache]:
@@ -89,7 +91,7 @@ class T5:
         table = self.tensor(np.arange(batch)[:, None])
         sequences = ops.where(real, table, -1).reshape(-1)
         positions = self.tensor(np.tile(np.arange(length), batch))
-        caches = self._caches(batch, -(-length // 16) * 16)
+        caches = self._caches(batch, length)
         for layer, cache in enumerate(caches):
             at = f"decoder.block.{layer}.layer.1.EncDecAttention"
             k, v = (self._heads(f"{at}.{n}", x) for n in "kv")
@@ -126,7 +128,7 @@ class T5:
         """Each prompt's answer, up to and including the token that ends it."""
         backend, end = self.backend, self.config["eos_token_id"]
         encoded = await backend.run(self.encode, prompts)
-        past = await backend.run(self._caches, len(prompts), -(-max_tokens // 16) * 16)
+        past = await backend.run(self._caches, len(prompts), max_tokens)
         ends = self.tensor([len(prompt) - 1 for prompt in prompts])
         step = partial(self.step, list(zip(past, encoded, strict=True)), ends)
 

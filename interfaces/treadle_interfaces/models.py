@@ -88,7 +88,10 @@ class BackendRequirements(_Model):
 
 
 class BackendCapabilities(_Model):
-    """What a backend can do. Each `max_` is enforced, and None means that there is no limit."""
+    """What a backend can do. Each `max_` is enforced, and None means that there is no limit.
+
+    A flag in `IMPLIED_FLAGS` turns false unless its dtype or its ops are listed.
+    """
 
     supported_dtypes: frozenset[_DataType]
     supported_devices: tuple[_Device, ...]
@@ -102,11 +105,11 @@ class BackendCapabilities(_Model):
     """The bytes that the backend may use: the device's memory, or its limit if that is lower."""
     architecture: str
     extra: dict[str, Any] = {}
-    supports_fp16: bool = False
-    supports_bf16: bool = False
-    supports_int8: bool = False
+    supports_fp16: bool = True
+    supports_bf16: bool = True
+    supports_int8: bool = True
     supports_flash_attention: bool = False
-    supports_paged_attention: bool = False
+    supports_paged_attention: bool = True
     supports_graphs: bool = False
     supports_custom_kernels: bool = False
     supports_tensor_parallelism: bool = False
@@ -115,8 +118,7 @@ class BackendCapabilities(_Model):
     @model_validator(mode="after")
     def _imply_flags(self) -> Self:
         for flag, name, members in IMPLIED_FLAGS:
-            if flag not in self.model_fields_set:
-                object.__setattr__(self, flag, members <= getattr(self, name))
+            object.__setattr__(self, flag, getattr(self, flag) and members <= getattr(self, name))
         return self
 
     def unmet(self, requirements: BackendRequirements) -> list[str]:

@@ -114,7 +114,10 @@ class Engine(ABC):
         return 2 * prod(layout.shape) * layout.dtype.itemsize
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
-        """Fill a contiguous tensor from any array of its shape, converting as NumPy does."""
+        """Fill a tensor from any array of its shape, converting as NumPy does.
+
+        Treadle passes only contiguous tensors. This default takes any strides.
+        """
         target = host.view(tensor)
         with nullcontext() if array.dtype == target.dtype else np.errstate(all="ignore"):
             target[...] = array

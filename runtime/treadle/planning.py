@@ -108,6 +108,11 @@ class BasePlan:
         return (x if shared else self.copied(x)).alias(layout)
 
 
+def dtype_of(*operands: object) -> DataType:
+    """That of the first one that is not a number."""
+    return next(x.dtype for x in operands if isinstance(x, Ref))
+
+
 def in_order_of(out: Ref, *inputs: Ref) -> list[Ref]:
     """`out`, and the inputs broadcast to it, with the axes in the order that it has in memory."""
     return [ref.broadcast(out.shape).permuted(out.layout.memory_order()) for ref in (out, *inputs)]

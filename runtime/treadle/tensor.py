@@ -129,7 +129,7 @@ def _operator(op: Op, reflected: bool = False) -> Any:
 
 def _comparison(relation: str) -> Any:
     def method(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, Tensor | int | float | np.generic | np.ndarray):
+        if not isinstance(other, Tensor | int | float | np.generic | np.ndarray | list):
             return NotImplemented
         return self.buffer.owner.apply(elementwise.compare, (self, other, relation))
 
@@ -204,7 +204,7 @@ class Tensor(Operand[Layout]):
         return map(self.__getitem__, range(len(self)))
 
     def __bool__(self) -> NoReturn:
-        raise DeviceError("a tensor has no truth value. Read it first, with tolist()")
+        raise DeviceError("a tensor has no truth value. Read it first, with item()")
 
     def to_dtype(self, dtype: DTypeLike) -> Self:
         dtype = DataType.parse(dtype)

@@ -69,6 +69,6 @@ def describe(
         raise InvalidArgumentError(f"mock: bad capabilities: {error}") from None
     fields = dict(stated)
     for flag, name, members in IMPLIED_FLAGS:
-        if not (fields[flag] and members <= fields[name]):
-            fields[flag], fields[name] = False, fields[name] - members
+        if not fields[flag]:
+            fields[name] -= members
     return stated.model_copy(update=fields)

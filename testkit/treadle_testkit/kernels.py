@@ -109,7 +109,11 @@ def attention(
         rows = slice(start, start + _QUERY_BLOCK)
         seen = allowed[:, :, rows] & (np.arange(keys) <= last_seen[rows])
         scores = q[:, :, rows] @ k.mT * scale + added[:, :, rows]
-        result[:, :, rows] = softmax(np.where(seen, scores, -np.inf)) @ v
+        scores = np.where(seen, scores, -np.inf)
+        result[:, :, rows] = mixed = (weights := softmax(scores)) @ v
+        for at in map(tuple, np.argwhere(np.isnan(mixed).any(-1))):  # Hidden values do not count.
+            shown = scores[at] != -np.inf
+            result[:, :, rows][at] = weights[at][shown] @ v[at[:2]][shown]
     return result
 
 

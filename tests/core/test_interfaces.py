@@ -35,6 +35,13 @@ def test_a_launch_covers_every_element():
         LaunchConfig((0, 1, 1), (1, 1, 1))
 
 
+def test_a_flag_is_never_true_without_its_dtype():
+    fields = MockBackend().capabilities().model_dump() | {"supported_dtypes": ["int8", "float16"]}
+    can = treadle.BackendCapabilities(**fields | {"supports_int8": False})
+    assert (can.supports_fp16, can.supports_bf16, can.supports_int8) == (True, False, False)
+    assert can == can.model_validate_json(can.model_dump_json(exclude_defaults=True))
+
+
 def test_unmet_lists_every_shortfall():
     limits = {"supported_quant_types": [], "max_batch_size": 8, "max_sequence_length": 64}
     can = MockBackend(gpu="t4", memory_limit=1000, capabilities=limits).capabilities()

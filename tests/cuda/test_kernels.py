@@ -111,7 +111,7 @@ async def test_padded_keys_may_hold_nan(backend):
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
-@pytest.mark.parametrize("hiding", ["causal", "mask", "paged"])
+@pytest.mark.parametrize("hiding", ["causal", "mask", "bias", "paged"])
 async def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(
     backend, hiding, bad
 ):
@@ -124,7 +124,9 @@ async def test_a_value_that_is_not_finite_reaches_only_the_queries_that_see_it(
         ops.write_kv(cache, make(k), make(v), *places)
         got = ops.paged_attention(make(q), cache, *places).to_numpy()
     else:
-        rule = {"causal": True} if hiding == "causal" else {"mask": make(np.tri(length) > 0)}
+        seen = np.tri(length) > 0
+        rules = {"causal": True, "mask": make(seen), "bias": make(np.where(seen, 0, -np.inf))}
+        rule = {hiding: rules[hiding]}
         operands = (make(each.swapaxes(0, 1)[None]) for each in (q, k, v))
         got = ops.attention(*operands, **rule).to_numpy()[0].swapaxes(0, 1)
     expected = np.array([attend(q[at], k[: at + 1], v[: at + 1]) for at in range(length)])

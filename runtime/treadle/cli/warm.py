@@ -3,6 +3,8 @@
 import argparse
 import logging
 from collections.abc import Iterable
+from functools import partial
+from itertools import product
 from typing import Any
 
 from treadle import registry
@@ -11,6 +13,8 @@ from treadle.quant import row_nbytes
 from treadle_interfaces import ComputeBackend, DataType, QuantType
 
 _SIZE = 64
+_BEYOND_CACHE = 16 << 20
+"""Outputs of this many bytes get kernels of their own."""
 _WIDTHS = 256, 1024
 _TOKEN_COUNTS = 1, 2, 4, 8, 12, 48, 264
 
@@ -56,8 +60,8 @@ def call_attention(backend: ComputeBackend, dtype: DataType) -> None:
                 ops.paged_attention(q, cache, table, zeros, zeros)
         ops.rope(q, zeros)
         ops.rope(q, zeros, frequencies=make.zeros(_SIZE // 2))
-    for tokens in 1, 4, 48:
-        x = make.zeros((1, 1, tokens, _SIZE), dtype)
+    for tokens, dim in product((1, 4, 48), (32, _SIZE)):
+        x = make.zeros((1, 1, tokens, dim), dtype)
         for mask in None, make.ones(tokens, "bool"):
             ops.attention(x, x, x, mask)
 
@@ -88,6 +92,13 @@ def call_the_rest(backend: ComputeBackend, dtype: DataType) -> None:
     for k in 1, _SIZE:
         ops.top_k(x, k)
     ops.sample(x, 0, 0)
+    for kind in dtype, DataType.FLOAT16:
+        make.zeros(_BEYOND_CACHE // kind.itemsize, kind)
+    large = make.from_tensor(make.zeros(_BEYOND_CACHE // dtype.itemsize, dtype))
+    for binary in ops.add, ops.mul, ops.silu_mul:
+        binary(large, large)
+    for unary in ops.relu, ops.silu, ops.gelu, partial(ops.gelu, approximate="tanh"):
+        unary(large)
 
 
 async def run(options: argparse.Namespace) -> None:

@@ -120,6 +120,12 @@ def scalar(name: str, value: Any, dtype: DataType) -> Scalar:
     return int(value) if dtype.is_integer else bool(value)
 
 
+def held(value: Scalar, dtype: DataType) -> Any:
+    """An adapted scalar, rounded once to what a tensor would hold."""
+    with np.errstate(over="ignore"):
+        return np.array(value).astype(dtype.numpy).item()
+
+
 def out_of_range(op: str, what: str, value: int, low: int, end: int) -> OutOfRangeError:
     """For engines, which check indices while they run."""
     return OutOfRangeError(f"{op}: {what} {value} is outside the range {low} to {end - 1}")

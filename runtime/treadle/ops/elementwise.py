@@ -87,10 +87,7 @@ def compare(a: Any, b: Any, relation: Any) -> Call:
     call = _with_a_tensor(a, b)
     dtype, tensors = call.outputs[0].dtype, (x for x in (a, b) if isinstance(x, Layout))
     # A number is rounded as a tensor would hold it, so that `full(shape, 0.1) == 0.1`.
-    with np.errstate(over="ignore"):
-        held: dict[str, Any] = {
-            name: np.array(x).astype(dtype.numpy).item() for name, x in call.args.items()
-        }
+    held = {name: checks.held(x, dtype) for name, x in call.args.items()}
     return gives(_result(DataType.BOOL, *tensors), **held)
 
 

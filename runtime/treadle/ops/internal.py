@@ -17,7 +17,8 @@ def copy(x: Any, dtype: Any) -> Call:
 @Op
 def full(shape: Shape, value: Any, dtype: Any) -> Call:
     dtype = DataType.parse(dtype)
-    return gives(dense(shape, dtype), value=checks.scalar("value", value, dtype), dtype=dtype)
+    value = checks.held(checks.scalar("value", value, dtype), dtype)
+    return gives(dense(shape, dtype), value=value, dtype=dtype)
 
 
 @Op

@@ -103,6 +103,18 @@ class ClaimTests(Suite):
         rest = [x[0]] if op.endswith("norm") else [-1] if op == "sum" else []
         _check_invariance(backend, lambda x: getattr(backend.ops, op)(x, *rest), x)
 
+    @pytest.mark.parametrize("op", ["sum", "mean"])
+    @pytest.mark.parametrize("axis", [1, 2])
+    def test_a_sum_owes_nothing_to_strides(
+        self, backend: ComputeBackend, op: str, axis: int
+    ) -> None:
+        _needs_invariance(backend, op)
+        x = np.ones((12, 32, 32), np.float32)
+        x[:, 0, 1:] = x[:, 1:, 0] = 1e30  # These cancel, and erase what was added between them.
+        x[:, 16, 1:] = x[:, 1:, 16] = -1e30
+        turned = backend.ops.transpose(place(backend, x))
+        _check_invariance(backend, lambda x: getattr(backend.ops, op)(x, axis), turned)
+
     def test_attention_is_invariant_to_how_a_prompt_is_cut(self, backend: ComputeBackend) -> None:
         _needs_invariance(backend, "attention")
         q, k, v = (backend.factory.normal((1, n, 150, 32), seed=s) for s, n in enumerate((4, 2, 2)))

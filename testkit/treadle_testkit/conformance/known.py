@@ -165,6 +165,10 @@ KNOWN = (
         _RAMP | {"bias": _f([[-inf, 0, -inf, -inf, log(3)], [-inf] * 5])},
         [[[[3.25], [0]]]],
     ),
+    Known("attention", "the least bias", _RAMP | {"bias": _f([-3.4028234e38] * 5)}, [[[[2], [2]]]]),
+    Known(
+        "attention", "a huge bias", _RAMP | {"bias": _f([0, 3e38, 0, 2.9e38, 0])}, [[[[1], [1]]]]
+    ),
     Known(
         "attention",
         "a score that overflows to -inf",

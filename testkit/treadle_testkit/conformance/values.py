@@ -161,6 +161,12 @@ class ValueTests(Suite):
             assert run(fine) == expected
         assert backend.status().is_ready
 
+    def test_a_number_is_rounded_once(self, backend: ComputeBackend) -> None:
+        needs(backend, ops=["compare"], dtypes=["float16"])
+        just_past_a_tie = 1 + 2**-11 + 2**-30
+        x = backend.factory.full((), just_past_a_tie, "float16")
+        assert (x.item(), (x == just_past_a_tie).item()) == (1 + 2**-10, True)
+
     def test_an_id_past_32_bits_does_not_wrap(self, backend: ComputeBackend) -> None:
         needs(backend, ops=["embedding"], dtypes=["int64"])
         ids = backend.factory.from_numpy([2**32], "int64")

@@ -150,7 +150,7 @@ def _score(
 
 
 @routine
-def _weigh(scores: Pointer, keys: int, visible: int, mask: Any, stride: int) -> Any:
+def _weigh(scores: Pointer, keys: int, visible: int, mask: Any, stride: int, bias: Any) -> Any:
     """Turn one row's scores into weights, and return their peak, their sum, and a count of
     leading keys among which none is hidden."""
     peaks, sums = splat(to("float32", LOWEST)), zeros("float32")
@@ -165,7 +165,7 @@ def _weigh(scores: Pointer, keys: int, visible: int, mask: Any, stride: int) -> 
     shown = minimum(keys, visible)
     for i in range(0, keys, LANES):
         score = load(scores + i)
-        if mask is not None:
+        if mask is not None or bias is not None:
             hidden = true_lanes(score == -inf)
             shown = minimum(shown, i + lowest_bit(hidden)) if hidden else shown
         weight = exp(score - peak)
@@ -294,10 +294,12 @@ def attend(
                 if bias is not None:
                     _add_bias(own, keys, bias, head_of(bias.rows, token, head), base, ends[row] - 1)
                 if mask is None:
-                    peak, mass, shown = _weigh(own, keys, ends[row] - base, None, 0)
+                    peak, mass, shown = _weigh(own, keys, ends[row] - base, None, 0, bias)
                 else:
                     allowed = head_of(mask.rows, token, head) + base * mask.stride
-                    peak, mass, shown = _weigh(own, keys, ends[row] - base, allowed, mask.stride)
+                    peak, mass, shown = _weigh(
+                        own, keys, ends[row] - base, allowed, mask.stride, bias
+                    )
                 shared = minimum(shared, shown)
                 old_shares[row], new_shares[row] = _merge(peaks + row, masses + row, peak, mass)
 

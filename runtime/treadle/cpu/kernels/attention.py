@@ -19,9 +19,7 @@ from treadle.cpu.kernels.cache import Heads, Pages, Paging
 from treadle.cpu.kernels.strided import Rows, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Split, part
-from treadle.cpu.vector import (
-    LANES,
-)
+from treadle.cpu.vector import LANES
 from treadle.memory import aligned
 from treadle.planning import Ref
 from treadle_interfaces import DataType

@@ -1,4 +1,4 @@
-"""Float products that read each weight row where it lies, as decoding wants.
+"""Float products that run along the weight's rows, as decoding wants.
 
 Each output is summed lane by lane, and then across lanes, in any tile.
 """

@@ -22,7 +22,7 @@ from treadle.cpu.vector import (
 )
 from treadle.layout import dense
 from treadle.ops.elementwise import RELATIONS
-from treadle.planning import Ref
+from treadle.planning import Ref, dtype_of
 from treadle_interfaces import DataType, Scalar
 
 _CHEAP, _COSTLY = 0.1, 0.3
@@ -50,12 +50,12 @@ def div(a: Tile, b: Tile) -> Tile:
 
 @primitive
 def lesser(a: Tile, b: Tile) -> Any:
-    return where(b != b, b, minimum(a, b))
+    return where(a != a, a, minimum(b, a))
 
 
 @primitive
 def greater(a: Tile, b: Tile) -> Any:
-    return where(b != b, b, maximum(a, b))
+    return where(a != a, a, maximum(b, a))
 
 
 @primitive
@@ -115,7 +115,7 @@ _lower_formulas(_COSTLY, vector.exp, vector.log, vector.sqrt, vector.tanh, silu,
 
 @lowers("compare")
 def compare(plan: Plan, out: Ref, a: Ref | Scalar, b: Ref | Scalar, relation: str) -> None:
-    dtype = next(x.dtype for x in (a, b) if isinstance(x, Ref))
+    dtype = dtype_of(a, b)
     elementwise(plan, _RELATIONS[relation], out, *(as_operand(plan, x, dtype) for x in (a, b)))
 
 

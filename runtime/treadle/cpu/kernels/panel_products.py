@@ -50,6 +50,7 @@ from treadle_interfaces import DataType
 
 _PREFETCH_DISTANCE = 8192
 _TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
+_HEIGHTS = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
 _STREAM_BYTES = 512 << 10
 """How much of the activations should stay in the second-level cache while panels go by."""
 
@@ -139,8 +140,7 @@ def quantized_product(
 
 def _tile(tokens: int) -> Tokens:
     """The height that wastes least. Each pass over the weights costs about half a token."""
-    heights = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
-    return Tokens(min(heights, key=lambda height: -(-tokens // height) * (height + 0.5)))
+    return Tokens(min(_HEIGHTS, key=lambda height: -(-tokens // height) * (height + 0.5)))
 
 
 def _worth_unpacking(packing: Packing, tiles: int) -> bool:
@@ -166,7 +166,7 @@ def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) 
     )
     cost = weights.stride / 25 + sizes.tiles_at_once * tile.count * inputs * PANEL_ROWS / 250
     packing, copies = packing_of(weight.layout.qtype), None
-    if _worth_unpacking(packing, at_once):
+    if tile.count == _HEIGHTS[-1] and _worth_unpacking(packing, at_once):
         packing = Unpacked(packing.form)
         copies = plan.own_scratch(sizes.groups * packing.group_nbytes, DataType.UINT8)
     args = packing, tile, sizes, weights, copies, streams, bias, out

@@ -108,7 +108,7 @@ def max_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
     for row in part(split, chunk):
         source = row_of(x, row)
         peak, has_nan = row_peak(source, n)
-        out[row] = source[position_of_largest(source, n)] if has_nan else peak
+        out[row] = source[position_of_largest(source, n)] if has_nan else peak + 0  # Not -0.
 
 
 def argmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
@@ -178,7 +178,7 @@ def reduce_columns(
             if how.finds:
                 store(target, load(places + i), width - i)
             elif divisor is None:
-                store(target, load(results + i), width - i)
+                store(target, load(results + i) + 0, width - i)
             else:
                 store(target, load(results + i) / divisor, width - i)
 
@@ -190,14 +190,19 @@ def over_rows(plan: Plan, kernel: Any, cost: float, x: Ref, *args: Any) -> None:
 
 
 def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object) -> None:
+    # The two kernels add floats in different orders, so there the shape decides, not the strides.
+    orderly = op in ("sum", "mean") and x.dtype.is_float
     if axis is None:
-        if op != "argmax":  # Order does not matter, so follow the memory.
+        if op != "argmax" and not orderly:
             x = x.permuted(x.layout.memory_order())
         x, axis = contiguous(plan, x).shaped(x.layout.size), 0
+    apart = prod(x.shape[axis + 1 :]) > 1 if orderly else x.strides[axis] != 1
+    if apart and x.strides[axis] == 1 and x.shape[axis] >= LANES:
+        x = contiguous(plan, x)
     x = x.axis_last(axis)
     *outer, n = x.shape
     divisor = float(n) if op == "mean" else None
-    if n and outer and (x.strides[-1] != 1 or n < LANES):
+    if n and (n < LANES or (outer and apart)):
         *axes, (columns, (step,)) = merged_axes(x.shape[:-1], [x.strides[:-1]]) or [(1, (1,))]
         source = plane(plan, x, [(size, stride) for size, (stride,) in axes], x.strides[-1], step)
         wide = ("float64" if op in ("sum", "mean") else "float32") if x.dtype.is_float else "int64"

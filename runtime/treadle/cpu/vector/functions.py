@@ -1,4 +1,7 @@
-"""Elementary functions of float32 tiles, good to a few units in the last place."""
+"""Elementary functions of float32 tiles, good to a few units in the last place.
+
+`normal_tail` loses more far out, where the rounding of `x * x` counts.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -81,7 +81,8 @@ def _biased(scores, scale, bias):
     """`scale` includes log2(e)."""
     scores *= scale
     if bias is not None:
-        scores += bias * _LOG2_E
+        # Past 1e30 only the order of biases matters, and scaling one could overflow.
+        scores += bias + tl.clamp(bias, -1e30, 1e30) * (_LOG2_E - 1)
     return scores
 
 
@@ -108,7 +109,8 @@ def has_nan(mixed):
 def contribution(q, k, v, visible, peak, scale, bias):
     """What one key adds to the weighted sum of values."""
     score = row_max(_scores(q, tl.broadcast_to(k.to(q.dtype), (16, k.shape[1]))))
-    return tl.where(visible, tl.exp2(_biased(score, scale, bias) - finite_base(peak)) * v, 0)
+    score = _biased(score, scale, bias)
+    return tl.where(visible & (score != -INFINITY), tl.exp2(score - finite_base(peak)) * v, 0)
 
 
 @triton.jit
@@ -158,7 +160,7 @@ def flash_attention(
             state = attend(state, asked, *block, visible, scale, added)
     peak, total, mixed = state
     store(out, own, normalized(mixed, total), live)
-    if (CAUSAL or mask is not None) and has_nan(mixed):
+    if (CAUSAL or (mask is not None or bias is not None)) and has_nan(mixed):
         tl.debug_barrier()
         for left in range(0, dim, SLICE):
             some = left + tl.arange(0, SLICE)[None, :]

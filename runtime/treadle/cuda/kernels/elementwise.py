@@ -12,7 +12,7 @@ from triton.language.extra import libdevice
 from treadle.cuda.kernels.access import load, share, store, unravel
 from treadle.cuda.plan import Plan, View, cdiv, flatten, scalar
 from treadle.ops.elementwise import RELATIONS
-from treadle.planning import Ref, in_order_of
+from treadle.planning import Ref, dtype_of, in_order_of
 from treadle_interfaces import DataType
 
 _BLOCK = 1024
@@ -175,7 +175,7 @@ def full(plan: Plan, out: Ref, value: float, **_: Any) -> None:
 
 
 def compare(plan: Plan, out: Ref, a: Any, b: Any, relation: str) -> None:
-    dtype = next(x.dtype for x in (a, b) if isinstance(x, Ref))
+    dtype = dtype_of(a, b)
     a, b = (x if isinstance(x, Ref) else scalar(x, dtype) for x in (a, b))
     cases = {"if_less": -1, "if_equal": 0, "if_greater": 1, "if_nan": np.nan}
     apply(related, plan, out, a=a, b=b, **{n: RELATIONS[relation](x, 0) for n, x in cases.items()})
