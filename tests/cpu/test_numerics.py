@@ -94,6 +94,8 @@ def test_reductions_are_right_along_every_axis_of_a_large_tensor(cpu, op, axis):
     x[3, 2, 600] = x[9, 2, 600] = np.nan
     expected = getattr(np, op)(x.astype(np.float64), axis)
     assert_close(getattr(cpu.ops, op)(cpu.factory.from_numpy(x), axis), expected)
+    turned = cpu.ops.permute(cpu.factory.from_numpy(x.T), (2, 1, 0))
+    assert_close(getattr(cpu.ops, op)(turned, axis), expected)
 
 
 def test_the_first_true_is_found_wherever_it_lies(cpu):

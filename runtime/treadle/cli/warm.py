@@ -95,8 +95,7 @@ def call_the_rest(backend: ComputeBackend, dtype: DataType) -> None:
     for kind in dtype, DataType.FLOAT16:
         make.zeros(_BEYOND_CACHE // kind.itemsize, kind)
     large = make.from_tensor(make.zeros(_BEYOND_CACHE // dtype.itemsize, dtype))
-    for binary in ops.add, ops.mul, ops.silu_mul:
-        binary(large, large)
+    ops.silu_mul(large + large, large * large)
     for unary in ops.relu, ops.silu, ops.gelu, partial(ops.gelu, approximate="tanh"):
         unary(large)
 

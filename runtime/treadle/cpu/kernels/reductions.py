@@ -22,11 +22,13 @@ from treadle.cpu.vector import (
     Static,
     Tile,
     first_lanes,
+    flipped,
     gather,
     how_many,
     largest,
     load,
     load_row,
+    load_tile,
     lowest_bit,
     maximum,
     minimum,
@@ -35,6 +37,7 @@ from treadle.cpu.vector import (
     splat,
     stack,
     store,
+    store_tile,
     to,
     total,
     true_lanes,
@@ -48,6 +51,7 @@ from treadle_interfaces import DataType
 UNROLL = 4
 STRETCH = UNROLL * LANES
 _COLUMNS_AT_ONCE = 512
+_SQUARE = LANES * LANES
 
 
 @primitive
@@ -180,7 +184,23 @@ def reduce_columns(
             elif divisor is None:
                 store(target, load(results + i) + 0, width - i)
             else:
-                store(target, load(results + i) / divisor, width - i)
+                store(target, load(results + i) / divisor + 0, width - i)
+
+
+def sum_turned_columns(
+    chunk: int, split: Split, n: int, x: Plane, columns: int, divisor: float, out: Pointer
+) -> None:
+    """Adds in the order of `reduce_columns`, where each column's own elements are adjacent."""
+    square, across = stack("float32", _SQUARE), (columns + LANES - 1) // LANES
+    for item in part(split, chunk):
+        matrix, left = item // across, item % across * LANES
+        source, sums = corner(x, matrix, 0, left), zeros("float64")
+        for top in range(0, n, LANES):
+            values = load_tile(source + top, LANES, 1, x.column, columns - left, n - top)
+            store_tile(square, flipped(values), LANES)
+            for row in range(LANES):
+                sums += widest(load(square + row * LANES))
+        store(out + (matrix * columns + left), sums / divisor + 0, columns - left)
 
 
 def over_rows(plan: Plan, kernel: Any, cost: float, x: Ref, *args: Any) -> None:
@@ -197,8 +217,6 @@ def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object
             x = x.permuted(x.layout.memory_order())
         x, axis = contiguous(plan, x).shaped(x.layout.size), 0
     apart = prod(x.shape[axis + 1 :]) > 1 if orderly else x.strides[axis] != 1
-    if apart and x.strides[axis] == 1 and x.shape[axis] >= LANES:
-        x = contiguous(plan, x)
     x = x.axis_last(axis)
     *outer, n = x.shape
     divisor = float(n) if op == "mean" else None
@@ -206,6 +224,10 @@ def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object
         *axes, (columns, (step,)) = merged_axes(x.shape[:-1], [x.strides[:-1]]) or [(1, (1,))]
         source = plane(plan, x, [(size, stride) for size, (stride,) in axes], x.strides[-1], step)
         wide = ("float64" if op in ("sum", "mean") else "float32") if x.dtype.is_float else "int64"
+        if x.strides[-1] == 1 and n >= LANES:
+            items = prod(outer) // columns * -(-columns // LANES)
+            plan.over(sum_turned_columns, items, 30 + n, n, source, columns, divisor or 1.0, out)
+            return
         items = prod(outer) // columns * -(-columns // _COLUMNS_AT_ONCE)
         cost = 30 + n * (2 + min(columns, _COLUMNS_AT_ONCE) * (0.1 if step == 1 else 0.5))
         plan.over(reduce_columns, items, cost, n, source, Columns(op, wide), columns, divisor, out)
