@@ -59,8 +59,8 @@ def one_pass_layer_norm(x, weight, bias, eps):
     return (x - mean) / np.sqrt((x * x).mean(-1, keepdims=True) - mean**2 + eps) * weight
 
 
-def causal_from_the_top(q, k, v, mask, causal, scale):
-    return kernels.attention(q, k, v, np.tri(q.shape[2], k.shape[2], dtype=bool), False, scale)
+def causal_from_the_top(q, k, v, mask, causal, **rest):
+    return kernels.attention(q, k, v, np.tri(q.shape[2], k.shape[2], dtype=bool), False, **rest)
 
 
 def heads_in_turn(q, k, v, **rest):

@@ -63,7 +63,8 @@ def encodable(qtype: QuantLike) -> QuantType:
     try:
         qtype = QuantType.parse(qtype)
     except InvalidArgumentError:
-        raise InvalidArgumentError(f"quantize: {qtype!r} is not a format. Use {names}") from None
+        message = f"quantize: {qtype!r} is not a quantized type. Use {names}"
+        raise InvalidArgumentError(message) from None
     if qtype not in ENCODERS:
         raise InvalidArgumentError(f"quantize: {qtype} can be read but not made. Use {names}")
     return qtype

@@ -49,6 +49,7 @@ def gelu(x: Array, approximate: str = "none") -> Any:
 
 
 def _shares(row: Array) -> Any:
+    row = row - max(row[np.isfinite(row)], default=0)  # A huge offset would swallow the log.
     whole = np.logaddexp.reduce(row)
     return np.zeros_like(row) if whole == -np.inf else np.exp(row - whole)
 
