@@ -146,7 +146,7 @@ def _tile(tokens: int) -> Tokens:
 def _worth_unpacking(packing: Packing, tiles: int) -> bool:
     """With AVX-512 VNNI, spare units hide the unpacking of all but the most intricate forms."""
     if TARGET.isa == "avx512-vnni":
-        return packing.spans > 1 and tiles >= 20
+        return packing.spans > 1 and tiles >= 14
     return packing.form.bits < 8 and tiles >= 8
 
 
