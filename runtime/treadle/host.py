@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from treadle.tensor import Operand, Tensor
 
 
+BEYOND_CACHE = 16 << 20
+"""Outputs of this many bytes leave the cache before they are read, and get their own kernels."""
 _WORTH_MAPPING = 1 << 20
 
 

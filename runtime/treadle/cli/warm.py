@@ -8,13 +8,12 @@ from itertools import product
 from typing import Any
 
 from treadle import registry
+from treadle.host import BEYOND_CACHE
 from treadle.ops.elementwise import RELATIONS
 from treadle.quant import row_nbytes
 from treadle_interfaces import ComputeBackend, DataType, QuantType
 
 _SIZE = 64
-_BEYOND_CACHE = 16 << 20
-"""Outputs of this many bytes get kernels of their own."""
 _WIDTHS = 256, 1024
 _TOKEN_COUNTS = 1, 2, 4, 8, 12, 48, 264
 
@@ -93,8 +92,8 @@ def call_the_rest(backend: ComputeBackend, dtype: DataType) -> None:
         ops.top_k(x, k)
     ops.sample(x, 0, 0)
     for kind in dtype, DataType.FLOAT16:
-        make.zeros(_BEYOND_CACHE // kind.itemsize, kind)
-    large = make.from_tensor(make.zeros(_BEYOND_CACHE // dtype.itemsize, dtype))
+        make.zeros(BEYOND_CACHE // kind.itemsize, kind)
+    large = make.from_tensor(make.zeros(BEYOND_CACHE // dtype.itemsize, dtype))
     ops.silu_mul(large + large, large * large)
     for unary in ops.relu, ops.silu, ops.gelu, partial(ops.gelu, approximate="tanh"):
         unary(large)

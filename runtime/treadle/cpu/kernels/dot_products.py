@@ -12,7 +12,10 @@ from treadle.cpu.kernels.tiling import (
     ROOMY,
     ROWS,
     Sizes,
+    Tiling,
+    add_products,
     item_of,
+    load_units,
     pairs_up,
     plan_product,
 )
@@ -20,20 +23,15 @@ from treadle.cpu.plan import Plan, Split, mine, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
-    Static,
-    Tile,
-    dot_pairs,
     fma,
     gather,
     lane_sums,
-    load_pairs,
     load_row,
     load_tile,
     maximum,
     minimum,
     prefetch,
     prefetch_rows,
-    primitive,
     routine,
     scatter_tile,
     stack,
@@ -53,22 +51,13 @@ _PREFETCH_DISTANCE = 2048
 
 
 @dataclass(frozen=True)
-class Dots(Static):
-    rows: int
-    columns: int
-    unit: int
-    """Terms that a lane takes at once: 2 with the bfloat16 dot instruction, and otherwise 1."""
-    few: bool
-    """Whether memory sets the pace. A tile's columns then lie far apart, and each moves on by one
-    from tile to tile, because memory delivers a few long streams faster than many short ones."""
+class Dots(Tiling):
+    """With `few` rows a tile's columns lie far apart, and each moves on by one from tile to tile,
+    because memory delivers a few long streams faster than many short ones."""
 
     @property
     def step(self) -> int:
         return self.unit * LANES
-
-    @property
-    def width(self) -> int:
-        return self.columns * LANES
 
     @property
     def reads(self) -> int:
@@ -83,23 +72,11 @@ class Dots(Static):
         return self.unit * aligned(_STRETCH_BYTES // (4 * self.rows), LANES)
 
 
-@primitive
-def _terms(tile: Dots, start: Pointer, rows: int, stride: int, valid: int) -> Tile:
-    if tile.unit == 2:
-        return load_pairs(start, rows, stride, valid, None)
-    return load_tile(start, rows, 1, stride, valid)
-
-
-@primitive
-def _add_terms(tile: Dots, values: Tile, weights: Tile, sums: Tile) -> Tile:
-    return (dot_pairs if tile.unit == 2 else fma)(values, weights, sums)
-
-
 @routine
 def _line_up(tile: Dots, copy: Pointer, w: Pointer, stride: int, columns: int, whole: int) -> None:
     """Copy a tile's columns, in the order in which it reads them."""
     for i in range(0, whole, tile.step):
-        terms = _terms(tile, w + i, tile.columns, stride, columns)
+        terms = load_units(tile, w + i, tile.columns, stride, columns, None)
         store_tile(copy + i // tile.step * tile.width, terms, LANES)
 
 
@@ -153,13 +130,14 @@ def dot_products(
                             prefetch(ahead)
                         ahead += sizes.pace
                         if copies is None:
-                            weights = transposed(_terms(tile, w + i, tile.columns, apart, columns))
+                            terms = load_units(tile, w + i, tile.columns, apart, columns, None)
+                            weights = transposed(terms)
                         else:
                             weights = load_row(copy, tile.columns)
                             copy += tile.width
                             prefetch(soon + i)
-                        values = _terms(tile, x + i, tile.rows, a.row, rows)
-                        sums = _add_terms(tile, values, weights, sums)
+                        values = load_units(tile, x + i, tile.rows, a.row, rows, None)
+                        sums = add_products(tile, values, weights, sums)
                     if far < whole:
                         store_tile(place, sums, tile.width)
                         continue

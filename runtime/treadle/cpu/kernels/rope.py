@@ -70,12 +70,12 @@ def rope(
     frequencies: Ref | None,
 ) -> None:
     tokens, heads, dim = x.shape
-    with np.errstate(over="ignore"):
-        usual = (theta ** (np.arange(0, dim, 2) / -dim)).view(np.int64)  # No tensor holds float64.
-    rates: Ref | Address = (
-        contiguous(plan, frequencies)
-        if frequencies
-        else plan.constant(usual, "int64").address("float64")
-    )
+    rates: Ref | Address
+    if frequencies is None:
+        with np.errstate(over="ignore"):
+            usual = theta ** (np.arange(0, dim, 2) / -dim)
+        rates = plan.constant(usual.view(np.int64), "int64").address("float64")  # Not a DataType.
+    else:
+        rates = contiguous(plan, frequencies)
     args = heads, dim // 2, contiguous(plan, positions, DataType.INT64), rates, interleaved, out
     plan.over(rotate, tokens, dim * (0.5 + 0.12 * heads), token_heads(plan, x), *args)

@@ -8,18 +8,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
-from treadle.cpu.kernels.tiling import COLUMNS, ROOMY, ROWS, Sizes, item_of, pairs_up, plan_product
+from treadle.cpu.kernels.tiling import (
+    COLUMNS,
+    ROOMY,
+    ROWS,
+    Sizes,
+    Tiling,
+    add_products,
+    item_of,
+    load_units,
+    pairs_up,
+    plan_product,
+)
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
-    Static,
     Tile,
-    dot_pairs,
     flipped,
     fma,
     gather,
-    load_pairs,
     load_row,
     load_tile,
     minimum,
@@ -40,20 +48,12 @@ DEPTH = 128
 
 
 @dataclass(frozen=True)
-class Slabs(Static):
-    rows: int
-    columns: int
+class Slabs(Tiling):
+    """With `few` rows, one tile holds them all."""
+
     depth: int
-    unit: int
-    """Terms that a lane takes at once: 2 with the bfloat16 dot instruction, and otherwise 1."""
     turned: bool
     """Whether the right operand's columns are contiguous, as a weight's are, and not its rows."""
-    few: bool
-    """Whether one tile holds all the rows, so that memory sets the pace."""
-
-    @property
-    def width(self) -> int:
-        return self.columns * LANES
 
     @property
     def reads(self) -> int:
@@ -74,16 +74,13 @@ class Slabs(Static):
 
 @primitive
 def _square(tile: Slabs, b: Pointer, stride: int, columns: Any, count: Any) -> Tile:
-    if tile.unit == 2:
-        return flipped(load_pairs(b, LANES, stride, columns, count))
-    return flipped(load_tile(b, LANES, 1, stride, columns, count))
+    return flipped(load_units(tile, b, LANES, stride, columns, count))
 
 
 @primitive
 def _add_unit(tile: Slabs, sums: Tile, x: Pointer, stride: int, rows: int, values: Tile) -> Tile:
-    if tile.unit == 2:
-        return dot_pairs(spread_pairs(x, tile.rows, stride, rows), values, sums)
-    return fma(spread(x, tile.rows, stride, rows), values, sums)
+    terms = (spread_pairs if tile.unit == 2 else spread)(x, tile.rows, stride, rows)
+    return add_products(tile, terms, values, sums)
 
 
 @routine
@@ -156,7 +153,8 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: boo
         shape = (1, 2, 16) if rows == 1 else (4 if rows <= 4 else 8, 2, 64)
     else:
         shape = 1 if rows == 1 else 4, COLUMNS, DEPTH
-    tile = Slabs(*shape, 1 + paired, turned, few=rows <= shape[0] != ROWS)
+    height, columns, depth = shape
+    tile = Slabs(height, columns, 1 + paired, rows <= height != ROWS, depth, turned)
     ready = paired or a.dtype == "float32"
     a = with_adjacent_rows(plan, a) if ready else plan.copied(a, DataType.FLOAT32)
     plan_product(plan, slab_products, tile, tile.width, b.shape[-1], out, a, b, bias)

@@ -27,13 +27,13 @@ from treadle.cpu.vector import (
     store_tile,
     stream_out,
 )
+from treadle.host import BEYOND_CACHE
 from treadle.layout import merged_axes
 from treadle.planning import Ref, in_order_of
 from treadle_interfaces import DataType, Scalar
 
 _BLOCK_SIDE = 64
 _BLOCK_AREA = _BLOCK_SIDE**2
-_BEYOND_CACHE = 16 << 20
 
 
 class Plane(NamedTuple):
@@ -190,7 +190,7 @@ def _may_stream(out: Ref, columns: int) -> bool:
     """Whether `out` would leave the cache before it is read, and its registers are aligned."""
     whole_lines = columns == out.layout.size or columns * out.dtype.itemsize % 64 == 0
     lines_up = out.layout.is_contiguous and out.offset % 64 == 0 and whole_lines
-    return bool(out.layout.nbytes >= _BEYOND_CACHE and lines_up)
+    return bool(out.layout.nbytes >= BEYOND_CACHE and lines_up)
 
 
 def elementwise(

@@ -1,13 +1,27 @@
 """How the two kinds of float product cut up their work."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
 from treadle.cpu.kernels.strided import Plane, plane
 from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
-from treadle.cpu.vector import HAS_BFLOAT_DOT, minimum, routine
+from treadle.cpu.vector import (
+    HAS_BFLOAT_DOT,
+    LANES,
+    Pointer,
+    Static,
+    Tile,
+    dot_pairs,
+    fma,
+    load_pairs,
+    load_tile,
+    minimum,
+    primitive,
+    routine,
+)
 from treadle.planning import Ref
 
 ROOMY = TARGET.registers == 32
@@ -17,6 +31,37 @@ ROWS, COLUMNS = 6, 4 if ROOMY else 2
 _MOST_ROWS = 1024
 _MOST_WORK = 1 << 28
 """Multiplications in one item, so that a cancel is soon seen."""
+
+
+@dataclass(frozen=True)
+class Tiling(Static):
+    """A tile of sums: `rows` by `columns` registers."""
+
+    rows: int
+    columns: int
+    unit: int
+    """Terms that a lane takes at once: 2 with the bfloat16 dot instruction, and otherwise 1."""
+    few: bool
+    """Whether there are so few rows that memory sets the pace."""
+
+    @property
+    def width(self) -> int:
+        return self.columns * LANES
+
+
+@primitive
+def load_units(
+    tile: Tiling, start: Pointer, rows: int, stride: int, valid: Any, count: Any
+) -> Tile:
+    """Like `load_tile`, for one column, with a unit in each lane."""
+    if tile.unit == 2:
+        return load_pairs(start, rows, stride, valid, count)
+    return load_tile(start, rows, 1, stride, valid, count)
+
+
+@primitive
+def add_products(tile: Tiling, a: Tile, b: Tile, sums: Tile) -> Tile:
+    return dot_pairs(a, b, sums) if tile.unit == 2 else fma(a, b, sums)
 
 
 class Sizes(NamedTuple):
@@ -65,7 +110,7 @@ def plan_product(
     bias: Ref | None,
     *rest: Any,
 ) -> None:
-    """`tile` has `rows`, and `reads`: how many elements of `b` one step takes."""
+    """`tile` is a `Tiling` with `reads`: how many elements of `b` one step takes."""
     *batch, rows, columns = out.shape
     depth, strips = a.shape[-1], -(-span // strip)
     width = strip * -(-columns // span)
