@@ -45,8 +45,8 @@ def main() -> None:
 
     from benchmarks import limits, report
     from benchmarks.harness import Setting
+    from treadle.core.process import cpu_quota
     from treadle.cpu.target import TARGET
-    from treadle.process import cpu_quota
 
     threads = options.threads or cpu_quota()
     threadpool_limits(threads, "blas")

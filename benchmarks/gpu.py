@@ -20,8 +20,8 @@ import numpy as np
 from benchmarks.harness import OURS, check, race
 from llama import NAMES, PAGE_SIZE, Batch, Config, Llama
 from treadle import BackendUnavailableError, QuantType, quant
+from treadle.core.process import cpu_quota
 from treadle.cuda import CudaBackend
-from treadle.process import cpu_quota
 
 ROOT = Path(__file__).parent.parent
 WORKERS = 12

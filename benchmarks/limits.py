@@ -8,6 +8,7 @@ from typing import Any
 from benchmarks.harness import PROBE, PROBE_BYTES, race
 from benchmarks.peers import cpu_backend
 from treadle import ComputeBackend
+from treadle.core.jobs import current
 from treadle.cpu.plan import Executable, Plan
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
@@ -25,8 +26,7 @@ from treadle.cpu.vector import (
     zeros,
 )
 from treadle.cpu.vector.integers import dot_bytes
-from treadle.jobs import current
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 
 _WORDS, _CHUNK = PROBE_BYTES // 4, 1 << 20
 _REPEATS, _ROWS, _COLUMNS = 1 << 16, 6, 2

@@ -21,7 +21,7 @@ from benchmarks.harness import Row, Setting
 from bert import DEFAULT_ENCODER
 from hub import DEFAULT_MODEL
 from serve import create_app
-from treadle.process import cpu_quota
+from treadle.core.process import cpu_quota
 from treadle.serving import background
 
 SECONDS, CLIENTS, MOST_REQUESTS_EACH, PATIENCE = 300, 64, 2000, 120

@@ -9,15 +9,21 @@ from typing import Any
 import numpy as np
 
 import treadle
-from treadle import host
-from treadle.backend import Backend
-from treadle.engine import Engine, Operands, Program
-from treadle.jobs import Job
-from treadle.ops import PUBLIC, Call
-from treadle.ops.checks import out_of_range
-from treadle.ops.compositions import COMPOSED, VIEWS
-from treadle.options import Options
-from treadle.tensor import Tensor
+from treadle.engine import (
+    COMPOSED,
+    PUBLIC,
+    VIEWS,
+    Call,
+    Engine,
+    Job,
+    Operands,
+    Options,
+    Program,
+    Tensor,
+    convert,
+    host,
+    out_of_range,
+)
 
 
 def embedding(table: Any, ids: Any, dtype: treadle.DataType) -> Any:
@@ -28,7 +34,7 @@ def embedding(table: Any, ids: Any, dtype: treadle.DataType) -> Any:
 
 # Each takes its op's arguments in order, already checked.
 PRIMITIVES: dict[str, Callable[..., Any]] = {
-    "copy": host.convert,
+    "copy": convert,
     "full": lambda shape, value, dtype: value,
     "add": np.add,
     "sub": np.subtract,
@@ -76,5 +82,5 @@ class TinyEngine(Engine):
         return Program(run) if call.op in PRIMITIVES else None
 
 
-def create(**options: Any) -> Backend:
-    return Backend(TinyEngine(), Options.read("tiny", **options).memory_limit)
+def create(**options: Any) -> treadle.Backend:
+    return treadle.Backend(TinyEngine(), Options.read("tiny", **options).memory_limit)

@@ -1,5 +1,7 @@
 """Treadle: an async tensor runtime for inference services."""
 
+from typing import TYPE_CHECKING
+
 from treadle import quant, registry, weights
 from treadle_interfaces import (
     BackendCapabilities,
@@ -46,7 +48,11 @@ from treadle_interfaces import (
     WeightStore,
 )
 
+if TYPE_CHECKING:
+    from treadle.backend import Backend
+
 __all__ = [
+    "Backend",
     "BackendCapabilities",
     "BackendRequirements",
     "BackendStatus",
@@ -93,3 +99,13 @@ __all__ = [
     "registry",
     "weights",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """`Backend` loads on first use, since it brings in most of the runtime."""
+        if name == "Backend":
+            from treadle.backend import Backend
+
+            return Backend
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.backend import Backend
+from treadle.core.jobs import Job
 from treadle.engine import Launch, Operands
-from treadle.jobs import Job
 from treadle.ops import Call
 from treadle.quant.form import Bytes
-from treadle.tensor import Quantized, Tensor
+from treadle.tensors.tensor import Quantized, Tensor
 from treadle_interfaces import (
     BackendCapabilities,
     BackendUnavailableError,
@@ -131,7 +131,7 @@ class MockBackend(Backend):
         self.calls = engine.calls = CallLog() if calls is None else calls
         self.script = engine.script = Script() if script is None else script
         if memory_limit is not None:
-            from treadle.options import Options  # pydantic-settings is slow to import.
+            from treadle.core.options import Options  # pydantic-settings is slow to import.
 
             memory_limit = Options.read(name, memory_limit=memory_limit).memory_limit
         super().__init__(engine, memory_limit)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from treadle.tensor import Operand, Quantized
+from treadle.tensors.tensor import Operand, Quantized
 from treadle_interfaces import DataType, InvalidArgumentError, QuantType
 from treadle_testkit.kernels import KERNELS
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle import host
-from treadle.custom import CustomKernels
-from treadle.dispatch import Dispatcher
+from treadle.backend.custom import CustomKernels
+from treadle.backend.dispatch import Dispatcher
+from treadle.core.jobs import Job
 from treadle.engine import Operands, Program
-from treadle.jobs import Job
-from treadle.tensor import Tensor
+from treadle.tensors import host
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import KernelError, LaunchConfig
 from treadle_testkit.gpus import Gpu
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from treadle import host, quant
+from treadle import quant
+from treadle.core.jobs import Job
+from treadle.core.layout import Layout
 from treadle.engine import Engine, Operands, Program
-from treadle.jobs import Job
-from treadle.layout import Layout
-from treadle.memory import Block
 from treadle.ops import Call
-from treadle.tensor import Cache, Quantized, Tensor
+from treadle.tensors import host
+from treadle.tensors.memory import Block
+from treadle.tensors.tensor import Cache, Quantized, Tensor
 from treadle_interfaces import BackendCapabilities, Device
 from treadle_testkit.kernels import KERNELS, Array
 
@@ -64,7 +65,7 @@ class NumpyEngine(Engine):
     def import_dlpack(self, source: Any) -> tuple[Layout, Block, bool]:
         # A capsule would send other libraries to a GPU with a host address, so mocks use none.
         if isinstance(source, self.tensor_type):
-            source.buffer.owner.reader("from_dlpack")
+            source.buffer.owner.require_readable("from_dlpack")
             block = Block(source.address, source.nbytes, source)
             return source.layout, block, source.buffer.readonly
         return super().import_dlpack(source)

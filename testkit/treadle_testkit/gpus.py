@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from treadle.layout import MAX_DIMS
+from treadle.core.layout import MAX_DIMS
 from treadle.ops import PUBLIC
 from treadle_interfaces import (
     BackendCapabilities,

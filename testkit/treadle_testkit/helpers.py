@@ -11,7 +11,7 @@ from anyio.from_thread import start_blocking_portal
 from numpy.typing import NDArray
 
 from treadle import quant
-from treadle.memory import aligned
+from treadle.core.sizes import aligned
 from treadle_interfaces import ComputeBackend, QuantLike, QuantType
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import host
+from treadle.core import arrays
 from treadle.ops import choice
 from treadle.ops.checks import out_of_range
 from treadle.ops.elementwise import RELATIONS
@@ -206,7 +206,7 @@ def sample(logits: Array, history: Array | None, **settings: Any) -> Any:
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "copy": lambda x, dtype: host.convert(x, dtype),
+    "copy": lambda x, dtype: arrays.convert(x, dtype),
     "full": lambda shape, value, dtype: value,
     "dequantize": lambda weight: weight,
     "add": lambda a, b: a + b,

@@ -10,7 +10,7 @@ from typing import Any, Self
 import anyio.to_thread
 from numpy.typing import ArrayLike
 
-from treadle.jobs import current
+from treadle.core.jobs import current
 from treadle_interfaces import (
     BackendUnavailableError,
     DeviceLostError,

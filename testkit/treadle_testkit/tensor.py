@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle import host
-from treadle.dispatch import Dispatcher
-from treadle.factory import Factory
-from treadle.layout import Layout
-from treadle.tensor import CPU, HOST, Tensor
+from treadle.backend.dispatch import Dispatcher
+from treadle.backend.factory import Factory
+from treadle.core.layout import Layout
+from treadle.tensors import host
+from treadle.tensors.tensor import CPU, HOST, Tensor
 from treadle_interfaces import (
     ComputeBackend,
     Device,

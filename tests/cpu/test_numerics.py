@@ -10,11 +10,11 @@ import pytest
 import treadle
 from treadle import DataType
 from treadle.backend import Backend
+from treadle.core.layout import dense
 from treadle.cpu.backend import CpuEngine
 from treadle.cpu.kernels import lower
 from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.team import STEP_CHUNKS
-from treadle.layout import dense
 from treadle.ops import PUBLIC
 from treadle_testkit import assert_close, random_quantized
 

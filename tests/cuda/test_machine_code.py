@@ -9,9 +9,9 @@ import pytest
 
 from cuda.stand_in.fake_cupy import SHARED_MEMORY
 from cuda.stand_in.machine import declared_parameters
+from treadle.core.layout import dense, paged, quantized
 from treadle.cuda import kernels
 from treadle.cuda.driver import Gpu
-from treadle.layout import dense, paged, quantized
 from treadle.ops import PUBLIC, internal
 from treadle.quant import FORMATS
 from treadle_interfaces import DataType, QuantType

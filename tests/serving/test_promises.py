@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import treadle
 from serving.jobs import Call
-from treadle.process import cpu_quota
+from treadle.core.process import cpu_quota
 from treadle.serving import background
 
 pytestmark = pytest.mark.anyio

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 import pytest
 
-from treadle.jobs import Job
-from treadle.memory import Block
-from treadle.tensor import Quantized
+from treadle.core.jobs import Job
+from treadle.tensors.memory import Block
+from treadle.tensors.tensor import Quantized
 from treadle_testkit import MockBackend, kernels
 from treadle_testkit.backend import MockEngine
 from treadle_testkit.conformance import BackendConformance

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from treadle import DataType, QuantType, quant
-from treadle.layout import quantized
+from treadle.core.layout import quantized
 from treadle.weights import TensorInfo, inspect
 from weights.writers import Q8_0, gaussian, gguf_bytes, write_gguf, write_safetensors
 

@@ -14,7 +14,7 @@ import pytest
 
 import treadle
 from treadle import QuantType
-from treadle.jobs import current
+from treadle.core.jobs import current
 from weights.writers import Q8_0, gaussian, write_gguf, write_safetensors
 
 NAMES = [f"layer.{at:03}" for at in range(100)]

@@ -5,7 +5,7 @@ import json
 
 from treadle import registry
 from treadle.cli.text import print_table, printable
-from treadle.memory import readable
+from treadle.core.sizes import readable
 from treadle_interfaces import BackendCapabilities
 from treadle_interfaces.models import FEATURES
 

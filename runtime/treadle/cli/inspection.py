@@ -4,7 +4,7 @@ import argparse
 import reprlib
 
 from treadle.cli.text import print_table
-from treadle.memory import readable
+from treadle.core.sizes import readable
 from treadle.weights import inspect
 
 _BRIEF = reprlib.Repr()

@@ -8,9 +8,9 @@ from itertools import product
 from typing import Any
 
 from treadle import registry
-from treadle.host import BEYOND_CACHE
 from treadle.ops.elementwise import RELATIONS
 from treadle.quant import row_nbytes
+from treadle.tensors.host import BEYOND_CACHE
 from treadle_interfaces import ComputeBackend, DataType, QuantType
 
 _SIZE = 64

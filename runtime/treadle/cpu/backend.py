@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PositiveInt
 
 from treadle.backend import Backend
+from treadle.core.jobs import Job
+from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, QuantLayout
+from treadle.core.options import Options
+from treadle.core.process import cpu_quota
+from treadle.core.sizes import ALIGNMENT
 from treadle.cpu.target import TARGET
 from treadle.engine import Engine, Launch, Program
-from treadle.jobs import Job
-from treadle.layout import MAX_DIMS, AnyLayout, CacheLayout, QuantLayout
-from treadle.memory import ALIGNMENT
 from treadle.ops import PUBLIC, Call
-from treadle.options import Options
-from treadle.process import cpu_quota
 from treadle.quant import FORMATS
 from treadle.quant.form import Bytes
-from treadle.tensor import CPU, Quantized
+from treadle.tensors.tensor import CPU, Quantized
 from treadle_interfaces import BackendCapabilities, DataType, Device, DeviceError, DeviceLike
 
 if TYPE_CHECKING:

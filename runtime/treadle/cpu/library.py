@@ -22,9 +22,9 @@ import numba
 import platformdirs
 from numba.core.compiler_lock import global_compiler_lock
 
+from treadle.core.jobs import current
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import compiler
-from treadle.jobs import current
 
 _log = logging.getLogger("treadle.cpu")
 _PACKAGE = Path(__file__).parent.parent

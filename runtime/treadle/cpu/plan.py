@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core.jobs import Job
+from treadle.core.layout import dense
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.library import address_of
 from treadle.cpu.team import FAULT, FAULT_STEP, STEP_HEADER, Team, native, run_plan
 from treadle.cpu.vector import maximum, minimum, routine
 from treadle.cpu.vector.compiler import MEMBER, encode
 from treadle.engine import Launch, Operands
-from treadle.jobs import Job
-from treadle.layout import dense
-from treadle.memory import aligned
-from treadle.planning import BasePlan, Ref
+from treadle.engine.planning import BasePlan, Ref
 from treadle_interfaces import DataType
 
 Explain: TypeAlias = Callable[[int], Exception]
@@ -88,7 +88,7 @@ class Plan(BasePlan):
         chunks = int(work / min(max(wanted, _LEAST_CHUNK), _MOST_CHUNK))
         if chunks > self.threads:
             chunks -= chunks % self.threads
-        return max(1, -(-items // max(1, chunks)))
+        return max(1, ceil_div(items, max(1, chunks)))
 
     def step(
         self, kernel: Callable[..., Any], chunks: int, *args: Any, faults: Sequence[Explain] = ()
@@ -109,7 +109,7 @@ class Plan(BasePlan):
     ) -> None:
         """Add a step over `items`. The kernel's first argument after the chunk is a `Split`."""
         each = self.share(items, nanoseconds_each)
-        self.step(kernel, -(-items // each), Split(items, each), *args, **how)
+        self.step(kernel, ceil_div(items, each), Split(items, each), *args, **how)
 
 
 class Split(NamedTuple):

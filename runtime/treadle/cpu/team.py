@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle import host
+from treadle.core.process import Resident
 from treadle.cpu.library import address_of
 from treadle.cpu.vector import Pointer, pointer_to, routine
 from treadle.cpu.vector.atomics import call, exchange, fetch_add, pause, peek, publish
-from treadle.process import Resident
+from treadle.tensors import host
 
 # A plan is int64 cells: the team's address, the number of steps, then the steps.
 PLAN_TEAM, PLAN_STEPS, PLAN_HEADER = range(3)

@@ -1,9 +1,9 @@
 """The backend that users create."""
 
 from treadle.backend import Backend
+from treadle.core.options import Options
 from treadle.cuda.custom import UserKernels
 from treadle.cuda.engine import CudaEngine
-from treadle.options import Options
 from treadle_interfaces import Device, DeviceError, DeviceLike
 
 

@@ -1,11 +1,12 @@
 """Compile Triton kernels for a named architecture, which needs neither a GPU nor PyTorch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.core.trees import map_leaves
 from treadle.cuda.driver import Gpu
 from treadle_interfaces import KernelError
 
@@ -48,12 +49,6 @@ class Binary(NamedTuple):
     cubin: bytes
     ptx: str
     shared_memory: int
-
-
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple):
-        return fn(tree)
-    return getattr(tree, "_make", tuple)([map_leaves(fn, item) for item in tree])
 
 
 def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

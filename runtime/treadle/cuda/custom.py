@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from treadle.backend.custom import CustomKernels
+from treadle.backend.dispatch import Dispatcher
 from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command
 from treadle.cuda.engine import CudaEngine
 from treadle.cuda.launcher import Routine
 from treadle.cuda.plan import scalar
-from treadle.custom import CustomKernels
-from treadle.dispatch import Dispatcher
 from treadle.engine import Program
-from treadle.tensor import Tensor
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import LaunchConfig
 
 

@@ -3,11 +3,11 @@
 import ctypes
 from typing import Any
 
+from treadle.core.layout import Layout, strided
 from treadle.cuda.driver import Driver
-from treadle.layout import Layout, strided
-from treadle.memory import Block
 from treadle.ops import internal
-from treadle.tensor import Tensor
+from treadle.tensors.memory import Block
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import DataType, TreadleError, UnsupportedError
 
 _VERSIONED = b"dltensor_versioned"

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.layout import Layout
-from treadle.memory import Block, Buffer
-from treadle.process import Resident
+from treadle.core.layout import Layout
+from treadle.core.process import Resident
+from treadle.tensors.memory import Block, Buffer
 from treadle_interfaces import BackendUnavailableError, DeviceLostError, KernelError
 
 DEFAULT_SHARED_MEMORY = 48 << 10

@@ -10,21 +10,21 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.backend.custom import CustomKernels
+from treadle.backend.dispatch import Dispatcher
+from treadle.core.jobs import Job
+from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, Layout, QuantLayout, dense
 from treadle.cuda import dlpack, driver, selfcheck
 from treadle.cuda.driver import Driver, Gpu
 from treadle.cuda.launcher import Launcher
 from treadle.cuda.packing import Packing
 from treadle.cuda.transfers import Transfers
-from treadle.custom import CustomKernels
-from treadle.dispatch import Dispatcher
 from treadle.engine import Engine, Launch, Program
-from treadle.jobs import Job
-from treadle.layout import MAX_DIMS, AnyLayout, CacheLayout, Layout, QuantLayout, dense
-from treadle.memory import Block
 from treadle.ops import PUBLIC, Call, internal, products
 from treadle.quant import FORMATS
 from treadle.quant.form import Bytes
-from treadle.tensor import Operand, Quantized, Tensor
+from treadle.tensors.memory import Block
+from treadle.tensors.tensor import Operand, Quantized, Tensor
 from treadle_interfaces import (
     BackendCapabilities,
     BackendUnavailableError,

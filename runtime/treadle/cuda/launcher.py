@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.jobs import Job, current
 from treadle.cuda import compiler
 from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command, Driver
 from treadle.cuda.faults import Check, Faults
 from treadle.cuda.plan import Plan, Step
 from treadle.engine import Launch, Operands, Program
-from treadle.jobs import Job, current
-from treadle.planning import Address
+from treadle.engine.planning import Address
 
 _STRIDE = 16
 """The host runs at most twice this many ops ahead of the device, so that a cancel is felt soon."""

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.cuda.plan import cdiv, varying
-from treadle.layout import QuantLayout
-from treadle.memory import aligned
-from treadle.planning import Ref
+from treadle.core.layout import QuantLayout
+from treadle.core.sizes import aligned, ceil_div
+from treadle.cuda.plan import varying
+from treadle.engine.planning import Ref
 from treadle.quant import FORMATS, row_nbytes
 from treadle.quant.form import Blocks, Bytes, Form
 from treadle.quant.rewiring import way_back
@@ -76,7 +76,7 @@ class Packing:
         self.format = FORMATS[layout.qtype]
         self.form = form = PackedForm(**vars(self.format.form))
         self.rows, length = layout.shape[-2:]
-        self.groups, self.panels = length // GROUP, cdiv(self.rows, PANEL)
+        self.groups, self.panels = length // GROUP, ceil_div(self.rows, PANEL)
         blocks, spans = length // form.block, length // form.span
         self._way_back = way_back(self.format)
         self.fields: dict[str, Field] = {}

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.cuda.compiler import Constant, Parameter, Variant, map_leaves
+from treadle.backend.custom import MAX_GRID
+from treadle.core.layout import merged_axes, strided
+from treadle.core.trees import map_leaves
+from treadle.cuda.compiler import Constant, Parameter, Variant
 from treadle.cuda.driver import Gpu
 from treadle.cuda.faults import Check
-from treadle.custom import MAX_GRID
-from treadle.layout import merged_axes, strided
-from treadle.planning import Address, BasePlan, Ref
+from treadle.engine.planning import Address, BasePlan, Ref
 from treadle_interfaces import DataType, UnsupportedError
 
 TRITON_TYPES = {
@@ -43,10 +44,6 @@ class Step(NamedTuple):
     """For operands that start on 16-byte boundaries."""
     grid: tuple[int, ...]
     arguments: list[Address | Check | np.generic]
-
-
-def cdiv(amount: int, unit: int) -> int:
-    return -(-amount // unit)
 
 
 def power_of_two(size: int, least: int = 1, most: int = 1 << 62) -> int:

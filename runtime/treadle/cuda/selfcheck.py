@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import quant
-from treadle.dispatch import Dispatcher
-from treadle.factory import Factory
-from treadle.layout import quantized
+from treadle.backend.dispatch import Dispatcher
+from treadle.backend.factory import Factory
+from treadle.core.layout import quantized
 from treadle.ops import bind_ops
-from treadle.tensor import Quantized
+from treadle.tensors.tensor import Quantized
 from treadle_interfaces import KernelError, QuantType
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.layout import CacheLayout, Layout, QuantLayout, Shape, axis_index
+from treadle.core.layout import CacheLayout, Layout, QuantLayout, Shape, axis_index
 from treadle_interfaces import (
     DataType,
     DTypeError,

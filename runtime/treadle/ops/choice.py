@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.layout import Layout, dense
+from treadle.core.layout import Layout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle.ops.rows import reduction

@@ -12,14 +12,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.layout import Shape, strided
+from treadle.core.layout import QuantLayout, Shape, strided
 from treadle.ops import Op, bind_ops, internal
 from treadle.ops.rows import LOWEST
-from treadle.tensor import Quantized, Tensor
 from treadle_interfaces import DataType
 
 _Value: TypeAlias = Any
-"""A tensor. `TensorOps` promises only `TensorLike`, and these steps also use `Tensor.alias`."""
+"""A tensor. `TensorLike` lacks the `layout` and `alias` that these steps use."""
 
 _QUERY_BLOCK = 32
 _SATURATED = -100.0
@@ -40,7 +39,9 @@ class Compositions:
         return x if x.dtype is dtype else self._apply(internal.copy, (x, dtype))
 
     def _wide(self, x: _Value) -> _Value:
-        return x.dequantize() if isinstance(x, Quantized) else self._as(DataType.FLOAT32, x)
+        if isinstance(x.layout, QuantLayout):
+            return x.dequantize()
+        return self._as(DataType.FLOAT32, x)
 
     def _full(self, shape: Shape, value: float, dtype: DataType) -> _Value:
         return self._apply(internal.full, (shape, value, dtype))
@@ -52,28 +53,28 @@ class Compositions:
     def _shifted(self, x: _Value, bias: _Value | None) -> _Value:
         return x if bias is None else x + self._wide(bias)
 
-    def stack(self, tensors: tuple[Tensor, ...], axis: int) -> _Value:
+    def stack(self, tensors: tuple[_Value, ...], axis: int) -> _Value:
         return self._ops.concat([part[(slice(None),) * axis + (None,)] for part in tensors], axis)
 
-    def linear(self, x: Tensor, weight: _Value, bias: Tensor | None, precise: bool) -> _Value:
+    def linear(self, x: _Value, weight: _Value, bias: _Value | None, precise: bool) -> _Value:
         rows = self._wide(x).reshape((math.prod(x.shape[:-1]), x.shape[-1]))
         product = self._shifted(self._ops.matmul(rows, self._wide(weight), True), bias)
         return self._as(x.dtype, product).reshape((*x.shape[:-1], weight.shape[0]))
 
-    def relu(self, x: Tensor) -> _Value:
+    def relu(self, x: _Value) -> _Value:
         return self._at_least(x, 0)
 
-    def tanh(self, x: Tensor) -> _Value:
+    def tanh(self, x: _Value) -> _Value:
         return self._as(x.dtype, 1 - 2 / (self._ops.exp(self._ops.mul(self._wide(x), 2)) + 1))
 
-    def silu(self, x: Tensor) -> _Value:
+    def silu(self, x: _Value) -> _Value:
         wide = self._at_least(self._wide(x), _SATURATED)
         return self._as(x.dtype, wide / (1 + self._ops.exp(-wide)))
 
-    def silu_mul(self, gate: Tensor, up: Tensor) -> _Value:
+    def silu_mul(self, gate: _Value, up: _Value) -> _Value:
         return self._as(gate.dtype, self._ops.silu(self._wide(gate)) * self._wide(up))
 
-    def gelu(self, x: Tensor, approximate: str) -> _Value:
+    def gelu(self, x: _Value, approximate: str) -> _Value:
         ops, wide = self._ops, self._at_least(self._wide(x), _SATURATED)
         if approximate == "tanh":
             inner = (wide + 0.044715 * wide * wide * wide) * -math.sqrt(8 / math.pi)
@@ -85,27 +86,27 @@ class Compositions:
             series = (series + term) * t
         return self._as(x.dtype, ops.relu(wide) - size * series * ops.exp(size * size / -2) / 2)
 
-    def mean(self, x: Tensor, axis: int | None, keepdims: bool) -> _Value:
+    def mean(self, x: _Value, axis: int | None, keepdims: bool) -> _Value:
         count = x.size if axis is None else x.shape[axis]
         return self._as(x.dtype, self._ops.sum(self._wide(x), axis, keepdims) / count)
 
-    def softmax(self, x: Tensor, axis: int) -> _Value:
+    def softmax(self, x: _Value, axis: int) -> _Value:
         # The two floors change only a row that is all -inf, which then gives zeros.
         ops, wide = self._ops, self._wide(x)
         weights = ops.exp(wide - self._at_least(ops.max(wide, axis, True), LOWEST))
         return self._as(x.dtype, weights / self._at_least(ops.sum(weights, axis, True), 1))
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> _Value:
+    def rms_norm(self, x: _Value, weight: _Value, eps: float) -> _Value:
         ops, wide = self._ops, self._wide(x)
         root = ops.sqrt(ops.mean(ops.mul(wide, wide), -1, True) + eps)
         return self._as(x.dtype, wide / root * self._wide(weight))
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> _Value:
+    def layer_norm(self, x: _Value, weight: _Value, bias: _Value | None, eps: float) -> _Value:
         wide = self._wide(x)
         scaled = self._ops.rms_norm(wide - self._ops.mean(wide, -1, True), weight, eps)
         return self._as(x.dtype, self._shifted(scaled, bias))
 
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> _Value:
+    def add_rms_norm(self, x: _Value, residual: _Value, weight: _Value, eps: float) -> _Value:
         total = self._ops.add(x, residual)
         return self._ops.rms_norm(total, weight, eps), total
 
@@ -117,13 +118,13 @@ class Compositions:
 
     def attention(
         self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
+        q: _Value,
+        k: _Value,
+        v: _Value,
+        mask: _Value | None,
         causal: bool,
         scale: float,
-        bias: Tensor | None,
+        bias: _Value | None,
     ) -> _Value:
         ops, (batch, heads, queries, dim), (_, kv_heads, keys, _) = self._ops, q.shape, k.shape
         masks: list[_Value] = [] if mask is None else [mask]

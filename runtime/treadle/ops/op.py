@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
+from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
 from treadle_interfaces import InvalidArgumentError
 
 _LAYOUTS = (Layout, QuantLayout, CacheLayout)

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from treadle.layout import Layout, QuantLayout, dense
+from treadle.core.layout import Layout, QuantLayout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, DTypeError, ShapeError

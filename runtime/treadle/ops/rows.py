@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle.layout import Layout, dense
+from treadle.core.layout import Layout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, ShapeError

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from treadle.layout import Layout, dense, integers
+from treadle.core.layout import Layout, dense, integers
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DTypeError, ShapeError

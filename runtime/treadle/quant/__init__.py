@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle import host
+from treadle.core import arrays
+from treadle.core.sizes import ceil_div
 from treadle.quant.encoders import ENCODERS, PIECE
 from treadle.quant.form import Bytes, Factor
 from treadle.quant.formats import FORMATS
@@ -94,12 +95,12 @@ def encode(values: NDArray[np.float32], qtype: QuantType, name: str) -> Bytes:
 def quantize(array: ArrayLike, qtype: QuantLike, name: str = "the array") -> Bytes:
     """An array's rows as GGUF blocks: the last axis becomes bytes. Errors call it `name`."""
     qtype = encodable(qtype)
-    array, _ = host.as_array("quantize", array, DataType.FLOAT32)
+    array, _ = arrays.as_array("quantize", array, DataType.FLOAT32)
     if not array.ndim:
         raise ShapeError(f"quantize: {name} is a single number, not rows")
     blocks = np.empty((*array.shape[:-1], row_nbytes(qtype, array.shape[-1])), np.uint8)
     source, target, step = array.reshape(-1), blocks.reshape(-1), row_nbytes(qtype, PIECE)
-    for at in range(-(-source.size // PIECE)):
-        values = host.convert(source[at * PIECE : (at + 1) * PIECE], DataType.FLOAT32)
+    for at in range(ceil_div(source.size, PIECE)):
+        values = arrays.convert(source[at * PIECE : (at + 1) * PIECE], DataType.FLOAT32)
         target[at * step : (at + 1) * step] = encode(values, qtype, name)
     return blocks

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from treadle.memory import readable
+from treadle.core.sizes import readable
 from treadle.serving.errors import NothingFitsError
 from treadle.serving.workers import Worker
 from treadle_interfaces import BackendRequirements, BackendStatus

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar, TypeVarTuple
 
-from treadle.jobs import current
+from treadle.core.jobs import current
 from treadle_interfaces import ComputeBackend
 
 T = TypeVar("T")

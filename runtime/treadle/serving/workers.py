@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from typing import Any
 
-from treadle.tensor import Tensor
+from treadle.core.trees import map_leaves
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import (
     BackendCapabilities,
     BackendStatus,
@@ -72,7 +73,7 @@ class LocalWorker(Worker):
         def job() -> Any:
             nonlocal started
             started = True
-            return fn(backend, *map_leaves(Tensor, lambda tensor: tensor.to_device(backend), args))
+            return fn(backend, *map_leaves(lambda tensor: tensor.to_device(backend), args, Tensor))
 
         try:
             return await backend.run(job)
@@ -80,18 +81,6 @@ class LocalWorker(Worker):
             if started:
                 raise
             raise NotStartedError from error
-
-
-def map_leaves(kind: type, fn: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `fn` applied to each `kind` in it, through tuples, lists and dicts."""
-    if isinstance(value, kind):
-        return fn(value)
-    if type(value) is dict:
-        return {key: map_leaves(kind, fn, item) for key, item in value.items()}
-    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
-        make = getattr(value, "_make", type(value))
-        return make(map_leaves(kind, fn, item) for item in value)
-    return value
 
 
 def kept(backend: ComputeBackend) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.layout import Shape, dense
+from treadle.core.layout import Shape, dense
 from treadle.weights import types
 from treadle_interfaces import DataType, MissingFileError, ShapeError, WeightFileError
 

@@ -9,9 +9,9 @@ import time
 from io import BufferedReader
 from typing import Any
 
-from treadle.jobs import current
-from treadle.layout import MAX_DIMS, Shape
-from treadle.memory import aligned
+from treadle.core.jobs import current
+from treadle.core.layout import MAX_DIMS, Shape
+from treadle.core.sizes import aligned
 from treadle.weights.file import (
     MAX_ARRAYS,
     MAX_HEADER_BYTES,

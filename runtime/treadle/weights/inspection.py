@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle import quant
-from treadle.layout import Layout, QuantLayout
-from treadle.memory import aligned
+from treadle.core.layout import Layout, QuantLayout
+from treadle.core.sizes import aligned
 from treadle.quant.rewiring import way_back
 from treadle_interfaces import DataType, QuantLike, QuantType
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
-from treadle.jobs import current
+from treadle.core.jobs import current
 from treadle.weights import gguf_header, safetensors_header
 from treadle.weights.file import MAX_SHARDS, MAX_TENSORS, Entry, File, Header, accessing
 from treadle_interfaces import InvalidArgumentError, MissingFileError, WeightFileError

@@ -13,14 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle import host, quant
-from treadle.dispatch import Dispatcher
-from treadle.jobs import Worker, current
-from treadle.layout import Layout, QuantLayout, Shape, dense, integers, quantized
-from treadle.memory import aligned
-from treadle.process import Resident
+from treadle import quant
+from treadle.core import arrays
+from treadle.core.jobs import Worker, current
+from treadle.core.layout import Layout, QuantLayout, Shape, dense, integers, quantized
+from treadle.core.process import Resident
+from treadle.core.sizes import aligned
+from treadle.engine.state import DeviceState
 from treadle.quant.form import Bytes
-from treadle.tensor import Quantized, Tensor
+from treadle.tensors.tensor import Quantized, Tensor
 from treadle_interfaces import (
     DataType,
     DTypeError,
@@ -46,10 +47,12 @@ class Store(Resident, Mapping[str, Any]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, dispatcher: Dispatcher, loader: Worker) -> None:
+    def __init__(self, state: DeviceState, loader: Worker) -> None:
         super().__init__()
-        self._dispatcher, self._loader = dispatcher, loader
+        self._state, self._loader = state, loader
         self._weights: dict[str, Weight] = {}
+        self.commits = 0
+        """How often weights have been stored, so that a graph knows when to look at its own."""
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -80,7 +83,7 @@ class Store(Resident, Mapping[str, Any]):
         return self._weights.copy().items()
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self)} weights on {self._dispatcher.device}>"
+        return f"<{type(self).__name__} of {len(self)} weights on {self._state.device}>"
 
     def remove(self, name: str) -> None:
         if self._weights.pop(name, None) is None:
@@ -93,12 +96,12 @@ class Store(Resident, Mapping[str, Any]):
     def put(
         self, name: str, array: ArrayLike, quantize: QuantLike | None = None, replace: bool = False
     ) -> Any:
-        array, _ = host.as_array("put", array, DataType.FLOAT32)
+        array, _ = arrays.as_array("put", array, DataType.FLOAT32)
         with self._staging("put", replace) as staged:
             if quantize is None:
-                _, dtype = host.as_array("put", array, _WIDENED.get(array.dtype.name))
+                _, dtype = arrays.as_array("put", array, _WIDENED.get(array.dtype.name))
                 self._reserve("put", {name: dense(array.shape, dtype)}, replace, staged)
-                self._dispatcher.engine.upload(staged[name], array)
+                self._state.engine.upload(staged[name], array)
             else:
                 layout = _block_layout("put", name, array.shape, quant.encodable(quantize))
                 self._reserve("put", {name: layout}, replace, staged)
@@ -168,30 +171,31 @@ class Store(Resident, Mapping[str, Any]):
         entries = [entry._replace(name=prefix + entry.name) for entry in entries]
         layouts = {entry.name: loaded_layout(entry, quantize) for entry in entries}
         self._reserve("load", layouts, replace, staged)
-        transfer(self._dispatcher.engine, entries, staged, progress)
+        transfer(self._state.engine, entries, staged, progress)
         for layout in dict.fromkeys(layouts.values()):
             current.job.checkpoint()
-            self._dispatcher.engine.warm(layout)
+            self._state.engine.warm(layout)
         return metadata
 
     @contextmanager
     def _staging(self, what: str, replace: bool) -> Iterator[dict[str, Any]]:
         """Weights that join the store together on leaving, or after an error are freed at once."""
-        dispatcher = self._dispatcher
-        dispatcher.require_ready(what)
-        opened_with = dispatcher.capabilities  # Each `initialize` makes its own.
+        state = self._state
+        state.require_ready(what)
+        opened_with = state.capabilities  # Each `initialize` makes its own.
         staged: dict[str, Any] = {}
         try:
-            with dispatcher.watching():
+            with state.watching():
                 yield staged
             with self._lock:
-                dispatcher.require_ready(what)
-                if dispatcher.capabilities is not opened_with:
+                state.require_ready(what)
+                if state.capabilities is not opened_with:
                     raise JobCancelledError(f"{what}: the backend was shut down meanwhile")
                 self._check_names(what, staged, replace)
                 for name in staged:
                     staged[name].buffer.readonly = True
                 self._weights.update(staged)
+                self.commits += 1
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             raise
@@ -206,30 +210,30 @@ class Store(Resident, Mapping[str, Any]):
         staged: dict[str, Any],
     ) -> None:
         """Refuse whatever can be foreseen to fail, and only then allocate."""
-        dispatcher = self._dispatcher
+        state = self._state
         self._check_names(what, layouts, replace)
         for name, layout in layouts.items():
-            dispatcher.check_layout(f"{what} {name!r}", layout)
-        dispatcher.pool.require(what, sum(map(self._reserved_nbytes, layouts.values())))
+            state.check_layout(f"{what} {name!r}", layout)
+        state.pool.require(what, sum(map(self._reserved_nbytes, layouts.values())))
         for name, layout in layouts.items():
             staged[name] = self._allocate(what, name, layout)
 
     def _reserved_nbytes(self, layout: Layout | QuantLayout) -> int:
-        return aligned(self._dispatcher.stored_nbytes(layout) or 1)
+        return aligned(self._state.stored_nbytes(layout) or 1)
 
     def _allocate(self, what: str, name: str, layout: Layout | QuantLayout) -> Weight:
-        buffer = self._dispatcher.reserve(what, layout, lasting=True)
+        buffer = self._state.reserve(what, layout, lasting=True)
         buffer.label = name
         if isinstance(layout, QuantLayout):
             return Quantized(layout, buffer, buffer.block.address)
-        return self._dispatcher.engine.tensor_type(layout, buffer, buffer.block.address)
+        return self._state.engine.tensor_type(layout, buffer, buffer.block.address)
 
     def _upload_blocks(self, weight: Quantized, raw: Bytes) -> None:
         if raw.size:
             matrices = weight.matrices()
             stack = raw.reshape(len(matrices), weight.shape[-2], -1)
             for matrix, blocks in zip(matrices, stack, strict=True):
-                self._dispatcher.engine.upload_blocks(matrix, 0, blocks)
+                self._state.engine.upload_blocks(matrix, 0, blocks)
 
     def _check_names(self, what: str, names: Iterable[str], replace: bool) -> None:
         for name in names:

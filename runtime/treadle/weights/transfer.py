@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import quant
+from treadle.core.jobs import Job, current
+from treadle.core.layout import Layout, QuantLayout, dense, quantized
+from treadle.core.process import cpu_quota
 from treadle.engine import BLOCK_ROWS, Engine
-from treadle.jobs import Job, current
-from treadle.layout import Layout, QuantLayout, dense, quantized
-from treadle.process import cpu_quota
 from treadle.quant.encoders import PIECE
 from treadle.quant.form import Bytes
-from treadle.tensor import Quantized, Tensor
+from treadle.tensors.tensor import Quantized, Tensor
 from treadle.weights import types
 from treadle.weights.file import Entry
 from treadle_interfaces import DataType, LoadProgress, QuantType

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.tensor import Tensor
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import ComputeBackend, KVCache, TensorLike
 from treadle_testkit.conformance.references import Array, Pages
 

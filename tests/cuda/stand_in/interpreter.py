@@ -21,7 +21,8 @@ from triton.language.extra import libdevice  # noqa: E402
 from triton.runtime import interpreter as stock  # noqa: E402
 from triton.runtime.interpreter import TensorHandle  # noqa: E402
 
-from treadle.cuda.compiler import Constant, map_leaves  # noqa: E402
+from treadle.core.trees import map_leaves  # noqa: E402
+from treadle.cuda.compiler import Constant  # noqa: E402
 
 _builder = stock.interpreter_builder
 _running = SimpleNamespace(check_access=None)

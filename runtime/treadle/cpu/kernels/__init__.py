@@ -2,6 +2,7 @@
 
 from functools import cache as memoized
 
+from treadle.core.layout import AnyLayout, Layout, QuantLayout, dense, quantized
 from treadle.cpu.kernels import (
     attention,
     cache,
@@ -15,7 +16,6 @@ from treadle.cpu.kernels import (
 )
 from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.plan import Plan
-from treadle.layout import AnyLayout, Layout, QuantLayout, dense, quantized
 from treadle.ops import PUBLIC, Call
 from treadle.quant import FORMATS
 from treadle_interfaces import DataType

@@ -2,6 +2,7 @@
 
 from math import gcd
 
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels import cache as paged
 from treadle.cpu.kernels.attending import (
     COLUMNS,
@@ -20,8 +21,7 @@ from treadle.cpu.kernels.strided import Rows, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import LANES
-from treadle.memory import aligned
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 
@@ -51,12 +51,14 @@ def _plan_attention(
     rows, padded_dim = tokens * group, aligned(cache.dim, columns * LANES)
     # With no more tokens than sequences, only the heads of one token can share a tile.
     decoding = tokens <= paging.table_rows
-    height = -(-group // -(-group // MOST_ROWS)) if decoding else MOST_ROWS
+    height = ceil_div(group, ceil_div(group, MOST_ROWS)) if decoding else MOST_ROWS
     items, unit = cache.heads * rows, group if decoding else height
-    each = unit * plan.share(-(-items // unit), unit * (100 + 0.02 * cache.dim * paging.capacity))
+    each = unit * plan.share(
+        ceil_div(items, unit), unit * (100 + 0.02 * cache.dim * paging.capacity)
+    )
     if source is not None:  # Each tile stages its keys anew, so keep a sequence's rows together.
         each = aligned(each, rows // paging.table_rows)
-    chunks = -(-items // each)
+    chunks = ceil_div(items, each)
     if source is not None:
         cache = cache._replace(
             data=_runs(plan, plan.threads * SEGMENT_RUNS, cache.dim, source[0].data)
@@ -67,7 +69,7 @@ def _plan_attention(
         SEGMENT_RUNS * cache.width,
         paged.paging_faults("paged_attention", cache, paging),
     )
-    segments = -(-paging.capacity // reach)
+    segments = ceil_div(paging.capacity, reach)
     parts = _parts(plan, chunks, items, cache.dim, segments) if decoding else None
     args = Split(items, each), Height(height, columns), queries, cache, paging, mask, bias, source
     plan.step(attend, chunks * (parts.ways if parts else 1), *args, parts, faults=faults)
@@ -119,7 +121,7 @@ def attention(
 ) -> None:
     batch, heads, length, dim = q.shape
     _, kv_heads, keys, _ = k.shape
-    tokens, runs = batch * length, -(-keys // LANES)
+    tokens, runs = batch * length, ceil_div(keys, LANES)
     table, sequences, positions = (
         plan.scratch((n,), DataType.INT64) for n in (batch, tokens, tokens)
     )

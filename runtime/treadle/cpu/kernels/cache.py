@@ -7,6 +7,8 @@ as `[dim, tokens]`, so that one register meets a query with many keys, then its 
 
 from typing import Any, NamedTuple
 
+from treadle.core.layout import CacheLayout
+from treadle.core.sizes import ceil_div
 from treadle.cpu.kernels.strided import (
     Rows,
     as_rows,
@@ -18,9 +20,8 @@ from treadle.cpu.kernels.strided import (
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Explain, Plan, Split, fault, part
 from treadle.cpu.vector import LANES, Pointer, load, minimum, routine, scatter, store
-from treadle.layout import CacheLayout
+from treadle.engine.planning import Ref
 from treadle.ops.checks import out_of_range
-from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 SLACK = 256
@@ -177,7 +178,7 @@ def write_tokens(
 def write_kv(plan: Plan, cache: Ref, k: Ref, v: Ref, **places: Ref) -> None:
     tokens, pages = k.shape[0], pages_of(cache, cache.layout)
     paging = paging_of(plan, pages, **places)
-    items = pages.heads * -(-tokens // _TOKENS_AT_ONCE)
+    items = pages.heads * ceil_div(tokens, _TOKENS_AT_ONCE)
     cost = min(tokens, _TOKENS_AT_ONCE) * (15 + 0.6 * pages.dim)
     args = tokens, pages, paging, token_heads(plan, k), token_heads(plan, v)
     plan.over(write_tokens, items, cost, *args, faults=paging_faults("write_kv", pages, paging))

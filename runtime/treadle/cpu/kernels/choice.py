@@ -31,9 +31,9 @@ from treadle.cpu.vector import (
     where,
     zeros,
 )
+from treadle.engine.planning import Ref
 from treadle.ops.checks import out_of_range
 from treadle.ops.choice import GOLDEN, MIX_ROUNDS, SETTINGS, bad_setting
-from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _LAST_INDEX = 2**32 - 1

@@ -6,6 +6,7 @@ Each output is summed lane by lane, and then across lanes, in any tile.
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
 from treadle.cpu.kernels.tiling import (
     COLUMNS,
@@ -39,8 +40,7 @@ from treadle.cpu.vector import (
     transposed,
     zeros,
 )
-from treadle.memory import aligned
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 MOST_TILES_ACROSS = 16
@@ -174,7 +174,7 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> None:
     fitting = _STRIP_BYTES // (tile.columns * depth * b.dtype.itemsize)
     across = 1 if rows <= 4 else max(1, min(fitting, MOST_TILES_ACROSS // (1 + tile.few)))
     strip = across * tile.advance
-    span = -(-columns // tile.columns) if tile.few else columns
+    span = ceil_div(columns, tile.columns) if tile.few else columns
     lead = _PREFETCH_DISTANCE // b.dtype.itemsize if rows <= 4 else strip * b.strides[-1]
     # A narrower weight would grow in its copy, which costs more than the order gains.
     lined_up = rows >= 256 and across >= tile.rows and b.dtype.itemsize * tile.unit == 4

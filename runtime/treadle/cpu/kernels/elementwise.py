@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from treadle.core.layout import dense
 from treadle.cpu import vector
 from treadle.cpu.kernels.strided import as_operand, elementwise, same
 from treadle.cpu.kernels.table import lowers
@@ -20,9 +21,8 @@ from treadle.cpu.vector import (
     times_sigmoid,
     where,
 )
-from treadle.layout import dense
+from treadle.engine.planning import Ref, dtype_of
 from treadle.ops.elementwise import RELATIONS
-from treadle.planning import Ref, dtype_of
 from treadle_interfaces import DataType, Scalar
 
 _CHEAP, _COSTLY = 0.1, 0.3

@@ -3,6 +3,7 @@
 from math import prod
 from typing import Any, NamedTuple
 
+from treadle.core.layout import QuantLayout, quantized
 from treadle.cpu.kernels import repack
 from treadle.cpu.kernels.panels import GROUP, PANEL_ROWS, QUADS, Packing
 from treadle.cpu.kernels.strided import Rows, contiguous, row_of
@@ -19,9 +20,8 @@ from treadle.cpu.vector import (
     store,
     store_tile,
 )
-from treadle.layout import QuantLayout, quantized
+from treadle.engine.planning import Ref
 from treadle.ops.checks import out_of_range
-from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 

@@ -7,6 +7,7 @@ the same in any tile.
 from math import ceil
 from typing import Any, NamedTuple
 
+from treadle.core.sizes import ceil_div
 from treadle.cpu.kernels.panels import (
     COLUMNS,
     GROUP,
@@ -45,7 +46,7 @@ from treadle.cpu.vector import (
     zeros,
 )
 from treadle.cpu.vector.integers import code_bias, dot_bytes
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 _PREFETCH_DISTANCE = 8192
@@ -140,7 +141,7 @@ def quantized_product(
 
 def _tile(tokens: int) -> Tokens:
     """The height that wastes least. Each pass over the weights costs about half a token."""
-    return Tokens(min(_HEIGHTS, key=lambda height: -(-tokens // height) * (height + 0.5)))
+    return Tokens(min(_HEIGHTS, key=lambda height: ceil_div(tokens, height) * (height + 0.5)))
 
 
 def _worth_unpacking(packing: Packing, tiles: int) -> bool:
@@ -153,10 +154,10 @@ def _worth_unpacking(packing: Packing, tiles: int) -> bool:
 def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) -> None:
     tokens = out.shape[0]
     (outputs, inputs), tile = weight.shape, _tile(tokens)
-    tiles, count = -(-tokens // tile.count), -(-outputs // PANEL_ROWS)
+    tiles, count = ceil_div(tokens, tile.count), ceil_div(outputs, PANEL_ROWS)
     fitting = max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
-    batches = -(-tiles // fitting)
-    at_once, weights = -(-tiles // batches), Rows(weight, panel_nbytes(weight.layout))
+    batches = ceil_div(tiles, fitting)
+    at_once, weights = ceil_div(tiles, batches), Rows(weight, panel_nbytes(weight.layout))
     # While several tiles pass over one panel, fetch the next at an even pace.
     lead = _PREFETCH_DISTANCE if at_once == 1 else weights.stride
     each = weights.stride / max(1, at_once * inputs // GROUP)

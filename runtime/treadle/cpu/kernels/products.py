@@ -2,6 +2,7 @@
 
 from math import prod
 
+from treadle.core.layout import QuantLayout
 from treadle.cpu.kernels import dot_products, panel_products, slab_products
 from treadle.cpu.kernels.strided import (
     contiguous,
@@ -15,8 +16,7 @@ from treadle.cpu.kernels.table import lowers
 from treadle.cpu.kernels.tiling import pairs_up
 from treadle.cpu.plan import Plan
 from treadle.cpu.vector import LANES
-from treadle.layout import QuantLayout
-from treadle.planning import Ref, as_matrices
+from treadle.engine.planning import Ref, as_matrices
 from treadle_interfaces import DataType
 
 _SHORT_ROWS = 512

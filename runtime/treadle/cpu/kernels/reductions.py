@@ -5,6 +5,8 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from treadle.core.layout import merged_axes
+from treadle.core.sizes import ceil_div
 from treadle.cpu.kernels.strided import (
     Plane,
     Rows,
@@ -44,8 +46,7 @@ from treadle.cpu.vector import (
     where,
     zeros,
 )
-from treadle.layout import merged_axes
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 UNROLL = 4
@@ -225,10 +226,10 @@ def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object
         source = plane(plan, x, [(size, stride) for size, (stride,) in axes], x.strides[-1], step)
         wide = ("float64" if op in ("sum", "mean") else "float32") if x.dtype.is_float else "int64"
         if x.strides[-1] == 1 and n >= LANES:
-            items = prod(outer) // columns * -(-columns // LANES)
+            items = prod(outer) // columns * ceil_div(columns, LANES)
             plan.over(sum_turned_columns, items, 30 + n, n, source, columns, divisor or 1.0, out)
             return
-        items = prod(outer) // columns * -(-columns // _COLUMNS_AT_ONCE)
+        items = prod(outer) // columns * ceil_div(columns, _COLUMNS_AT_ONCE)
         cost = 30 + n * (2 + min(columns, _COLUMNS_AT_ONCE) * (0.1 if step == 1 else 0.5))
         plan.over(reduce_columns, items, cost, n, source, Columns(op, wide), columns, divisor, out)
     elif op in ("sum", "mean"):

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import host
+from treadle.core.jobs import current
+from treadle.core.layout import QuantLayout
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.panels import PANEL_ROWS, Packing
 from treadle.cpu.plan import Executable, Plan, Split, part
 from treadle.cpu.vector import (
@@ -25,14 +27,12 @@ from treadle.cpu.vector import (
     stack,
     store,
 )
-from treadle.jobs import current
-from treadle.layout import QuantLayout
-from treadle.memory import aligned
-from treadle.planning import Address
+from treadle.engine.planning import Address
 from treadle.quant import FORMATS, row_nbytes
 from treadle.quant.form import Bytes
 from treadle.quant.rewiring import Rewiring
-from treadle.tensor import Quantized
+from treadle.tensors import host
+from treadle.tensors.tensor import Quantized
 from treadle_interfaces import DataType, QuantType
 
 _MOST_WORDS = 80
@@ -121,7 +121,7 @@ def panel_nbytes(layout: QuantLayout) -> int:
 
 
 def _packed_nbytes(layout: QuantLayout) -> int:
-    return -(-layout.shape[0] // PANEL_ROWS) * panel_nbytes(layout)
+    return ceil_div(layout.shape[0], PANEL_ROWS) * panel_nbytes(layout)
 
 
 def stored_nbytes(layout: QuantLayout) -> int:

@@ -23,7 +23,7 @@ from treadle.cpu.vector import (
     store_tile,
     to,
 )
-from treadle.planning import Address, Ref
+from treadle.engine.planning import Address, Ref
 from treadle_interfaces import DataType
 
 

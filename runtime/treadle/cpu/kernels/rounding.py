@@ -9,6 +9,7 @@ there, so their results do not change.
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.panels import GROUP, QUADS
 from treadle.cpu.kernels.strided import Rows, as_rows, row_of
 from treadle.cpu.plan import Plan, Split, part
@@ -30,8 +31,7 @@ from treadle.cpu.vector import (
     to,
     total,
 )
-from treadle.memory import aligned
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 REGISTERS = GROUP // LANES
@@ -122,7 +122,7 @@ def round_tiles(
 
 def rounded(plan: Plan, x: Ref, tokens: int, tile: Tokens, precise: bool) -> Rows:
     """Plan the rounding, as the plan's prelude, and return each tile's stream."""
-    groups, tiles = x.shape[-1] // GROUP, -(-tokens // tile.count)
+    groups, tiles = x.shape[-1] // GROUP, ceil_div(tokens, tile.count)
     stride = aligned(STREAM_HEADER + MOST_PASSES * groups * tile.entry_cells, 16)
     streams = Rows(plan.scratch((tiles, stride), DataType.INT32), stride)
     args = tile, as_rows(plan, x), tokens, groups, precise, streams

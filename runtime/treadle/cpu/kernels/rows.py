@@ -28,8 +28,8 @@ from treadle.cpu.vector import (
     where,
     zeros,
 )
+from treadle.engine.planning import Ref
 from treadle.ops.rows import LOWEST
-from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 

@@ -41,7 +41,7 @@ from treadle.cpu.vector import (
     store_tile,
     zeros,
 )
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 DEPTH = 128

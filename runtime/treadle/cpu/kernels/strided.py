@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.core.layout import merged_axes
+from treadle.core.sizes import ceil_div
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
@@ -27,9 +29,8 @@ from treadle.cpu.vector import (
     store_tile,
     stream_out,
 )
-from treadle.host import BEYOND_CACHE
-from treadle.layout import merged_axes
-from treadle.planning import Ref, in_order_of
+from treadle.engine.planning import Ref, in_order_of
+from treadle.tensors.host import BEYOND_CACHE
 from treadle_interfaces import DataType, Scalar
 
 _BLOCK_SIDE = 64
@@ -221,8 +222,8 @@ def elementwise(
         return elementwise(plan, formula, *refs, cost=cost)
     width = min(columns, _BLOCK_SIDE if crossing and rows > 1 else _BLOCK_AREA)
     height = min(rows, _BLOCK_SIDE if transposed else _BLOCK_AREA // width)
-    across = -(-columns // width)
-    blocks = Blocks(rows, columns, height, width, across, across * -(-rows // height))
+    across = ceil_div(columns, width)
+    blocks = Blocks(rows, columns, height, width, across, across * ceil_div(rows, height))
     planes = [
         plane(plan, ref, [(n, of[at]) for n, of in axes], row_strides[at], column_strides[at])
         for at, ref in enumerate(refs)

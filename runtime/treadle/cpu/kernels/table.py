@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from treadle.planning import BY_COPYING
+from treadle.engine.planning import BY_COPYING
 
 F = TypeVar("F", bound=Callable[..., None])
 

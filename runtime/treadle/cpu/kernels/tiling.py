@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any, NamedTuple
 
+from treadle.core.sizes import ceil_div
 from treadle.cpu.kernels.strided import Plane, plane
 from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
@@ -22,7 +23,7 @@ from treadle.cpu.vector import (
     primitive,
     routine,
 )
-from treadle.planning import Ref
+from treadle.engine.planning import Ref
 
 ROOMY = TARGET.registers == 32
 ROWS, COLUMNS = 6, 4 if ROOMY else 2
@@ -112,14 +113,14 @@ def plan_product(
 ) -> None:
     """`tile` is a `Tiling` with `reads`: how many elements of `b` one step takes."""
     *batch, rows, columns = out.shape
-    depth, strips = a.shape[-1], -(-span // strip)
-    width = strip * -(-columns // span)
+    depth, strips = a.shape[-1], ceil_div(span, strip)
+    width = strip * ceil_div(columns, span)
     fitting = max(tile.rows, min(_MOST_ROWS, _MOST_WORK // (depth * width)))
     if prod(batch) * strips < 3 * plan.threads:  # Too few strips to share out evenly.
-        fitting = min(fitting, max(8 * tile.rows, -(-rows // plan.threads)))
-    tiles = -(-rows // (-(-rows // fitting) * tile.rows))
-    block, pace = tiles * tile.rows, min(-(-tile.reads // tiles), 64 // b.dtype.itemsize)
-    sizes = Sizes(rows, columns, depth, block, -(-rows // block), span, strip, strips, pace)
+        fitting = min(fitting, max(8 * tile.rows, ceil_div(rows, plan.threads)))
+    tiles = ceil_div(rows, ceil_div(rows, fitting) * tile.rows)
+    block, pace = tiles * tile.rows, min(ceil_div(tile.reads, tiles), 64 // b.dtype.itemsize)
+    sizes = Sizes(rows, columns, depth, block, ceil_div(rows, block), span, strip, strips, pace)
     items = prod(batch) * sizes.blocks * strips
     cost = 20 + depth * width * (0.1 + block / 100)
     matrices = _matrices(plan, a, batch), _matrices(plan, b, batch)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from treadle.cuda.driver import Gpu
 from treadle.cuda.kernels import attention, choice, elementwise, paged, products, rows
 from treadle.cuda.plan import Plan
+from treadle.engine.planning import BY_COPYING
 from treadle.ops import Call
-from treadle.planning import BY_COPYING
 
 PLANNERS: dict[str, Callable[..., None]] = {
     op: planner

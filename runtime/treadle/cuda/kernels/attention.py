@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
 from treadle.cuda.kernels.products import operand_type
 from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
-from treadle.cuda.plan import Plan, cdiv, power_of_two, scalar, varying
-from treadle.planning import Ref
+from treadle.cuda.plan import Plan, power_of_two, scalar, varying
+from treadle.engine.planning import Ref
 from treadle_interfaces import UnsupportedError
 
 MAX_DIM = 256
@@ -218,7 +219,7 @@ def attention(
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     group = heads // kv_heads
     tile = tiling(plan, queries * group, bias, q, k, v)
-    tiles = batch, kv_heads, cdiv(queries * group, tile["ROWS"])
+    tiles = batch, kv_heads, ceil_div(queries * group, tile["ROWS"])
     if mask is not None and tile["DIM"] > 64:  # The mask's tile needs registers too.
         tile["KEYS"] = min(32, tile["KEYS"])
     mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
@@ -256,7 +257,7 @@ def rope(
     tokens, heads, dim = x.shape
     plan.launch(
         rotate,
-        (tokens, cdiv(dim // 2, 32)),
+        (tokens, ceil_div(dim // 2, 32)),
         out=out,
         x=x,
         positions=positions,

@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, report, share, store, within
 from treadle.cuda.kernels.rows import argmax, columns, rank, row_max, row_sum
-from treadle.cuda.plan import Plan, View, cdiv, power_of_two, scalar, varying
+from treadle.cuda.plan import Plan, View, power_of_two, scalar, varying
+from treadle.engine.planning import Ref
 from treadle.ops import choice
-from treadle.planning import Ref
 from treadle_interfaces import DataType
 
 _ID_BITS = tl.constexpr(31)
@@ -227,7 +228,7 @@ def _keys(plan: Plan, x: Ref) -> Ref:
     keys, count = plan.scratch(x.shape, DataType.INT64), x.layout.size
     plan.launch(
         make_keys,
-        (cdiv(count, 1024),),
+        (ceil_div(count, 1024),),
         keys=keys,
         x=x,
         count=count,
@@ -242,7 +243,7 @@ def _filter(plan: Plan, kernel: Any, keys: Ref, **arguments: Any) -> None:
     block = power_of_two(length, 64, _TILE)
     plan.launch(
         kernel,
-        (cdiv(rows, _TILE // block),),
+        (ceil_div(rows, _TILE // block),),
         warps=16,
         registers=128,
         keys=keys,
@@ -262,7 +263,7 @@ def top_k(plan: Plan, values: Ref, ids: Ref, x: Ref, k: int) -> None:
     _filter(plan, shortlist, keys, k=varying(k))
     plan.launch(
         arrange,
-        (cdiv(rows * k, 32),),
+        (ceil_div(rows * k, 32),),
         values=values.shaped(rows, k),
         ids=ids.shaped(rows, k),
         keys=keys,
@@ -290,7 +291,7 @@ def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any)
     if history is not None:
         plan.launch(
             penalize,
-            (cdiv(history.layout.size, 256),),
+            (ceil_div(history.layout.size, 256),),
             keys=keys,
             x=logits,
             history=history,

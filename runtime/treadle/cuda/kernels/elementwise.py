@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import load, share, store, unravel
-from treadle.cuda.plan import Plan, View, cdiv, flatten, scalar
+from treadle.cuda.plan import Plan, View, flatten, scalar
+from treadle.engine.planning import Ref, dtype_of, in_order_of
 from treadle.ops.elementwise import RELATIONS
-from treadle.planning import Ref, dtype_of, in_order_of
 from treadle_interfaces import DataType
 
 _BLOCK = 1024
@@ -152,7 +153,7 @@ def apply(formula: Any, plan: Plan, out: Ref, **operands: Any) -> None:
     flat = dict(zip(tensors, sources, strict=True))
     plan.launch(
         map_elements,
-        (cdiv(out.layout.size, _BLOCK),),
+        (ceil_div(out.layout.size, _BLOCK),),
         out=target,
         operands=tuple(flat.get(n) or View(_typed(x, out.dtype)) for n, x in operands.items()),
         sizes=sizes,

@@ -5,12 +5,13 @@
 import triton
 import triton.language as tl
 
+from treadle.core.sizes import ceil_div
 from treadle.cuda import packing
 from treadle.cuda.kernels.access import load, share, store
 from treadle.cuda.kernels.rows import row_max, row_sum
 from treadle.cuda.kernels.unpack import GROUP, PANEL, dot4, read_levels, read_scales
-from treadle.cuda.plan import Plan, cdiv, power_of_two, varying
-from treadle.planning import Ref
+from treadle.cuda.plan import Plan, power_of_two, varying
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 _THREADS = 128
@@ -137,7 +138,7 @@ def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
     stats = plan.scratch((rows, groups, 4), DataType.FLOAT32)
     plan.launch(
         round_activations,
-        (cdiv(groups, 32), rows),
+        (ceil_div(groups, 32), rows),
         codes=codes,
         stats=stats,
         x=x,
@@ -148,7 +149,7 @@ def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
     lanes = power_of_two(groups // 4 if layout.panels > 2048 else groups, 8, _THREADS)
     plan.launch(
         packed_gemv,
-        (cdiv(layout.panels, _THREADS // lanes),),
+        (ceil_div(layout.panels, _THREADS // lanes),),
         warps=_THREADS // 32,
         out=out,
         codes=codes.address(DataType.UINT32),
@@ -169,7 +170,7 @@ def floats(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
     block = power_of_two(inputs, 128, 1024)
     plan.launch(
         float_gemv,
-        (cdiv(outputs, 4096 // block),),
+        (ceil_div(outputs, 4096 // block),),
         out=out,
         x=x,
         w=weight,

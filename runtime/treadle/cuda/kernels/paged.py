@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from treadle.core.layout import dense
+from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel, within
 from treadle.cuda.kernels.attention import (
     SLICE,
@@ -18,9 +20,8 @@ from treadle.cuda.kernels.attention import (
     tiling,
 )
 from treadle.cuda.kernels.rows import finite_base, normalized
-from treadle.cuda.plan import Plan, cdiv, power_of_two, varying
-from treadle.layout import dense
-from treadle.planning import Ref
+from treadle.cuda.plan import Plan, power_of_two, varying
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 _PADDING = tl.constexpr(-1)
@@ -186,7 +187,7 @@ def write_kv(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> None:
     tokens, heads, dim = k.shape
     plan.launch(
         scatter_kv,
-        (tokens, cdiv(heads, 8), cdiv(dim, 128)),
+        (tokens, ceil_div(heads, 8), ceil_div(dim, 128)),
         k=k,
         v=v,
         heads=varying(heads),
@@ -202,10 +203,10 @@ def paged_attention(
 ) -> None:
     (tokens, heads, dim), (_, page_size, kv_heads, _) = q.shape, paging["cache"].shape
     group, (sequences, entries) = heads // kv_heads, paging["block_table"].shape
-    tile = tiling(plan, cdiv(tokens, sequences or 1) * group, distance_bias, q, paging["cache"])
+    tile = tiling(plan, ceil_div(tokens, sequences or 1) * group, distance_bias, q, paging["cache"])
     rows = tile["ROWS"]
-    row_tiles = cdiv(tokens * group, rows)
-    tiles = row_tiles, kv_heads, min(tokens, cdiv(rows, group) + (rows % group > 0))
+    row_tiles = ceil_div(tokens * group, rows)
+    tiles = row_tiles, kv_heads, min(tokens, ceil_div(rows, group) + (rows % group > 0))
     working = kv_heads * max(row_tiles, min(tokens, sequences))
     parts = plan.splits(working, min(_MAX_PARTS, entries * page_size // _KEYS_PER_PART))
     partial, log_totals = out[:, :, None], None

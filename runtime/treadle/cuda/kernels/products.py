@@ -8,15 +8,15 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from treadle.core.layout import QuantLayout, dense
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import load, load_as, share, store, unravel, within
 from treadle.cuda.kernels.rows import own_part
 from treadle.cuda.kernels.unpack import GROUP, PANEL, read_weights
 from treadle.cuda.packing import Packing
-from treadle.cuda.plan import Plan, cdiv, flatten, varying
-from treadle.layout import QuantLayout, dense
-from treadle.memory import aligned
-from treadle.planning import Ref, as_matrices
+from treadle.cuda.plan import Plan, flatten, varying
+from treadle.engine.planning import Ref, as_matrices
 from treadle_interfaces import DataType
 
 FEW_ROWS = 4
@@ -135,13 +135,13 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
     wide = operand == tl.float32
     tile, inputs = _tile(count, wide, wide and precision == "tf32x3"), x.shape[-1]
 
-    row_tiles = cdiv(count, tile["M"])
-    bands = cdiv(row_tiles, _BAND)
-    tiles = prod(batch), bands, cdiv(outputs, tile["N"]), cdiv(row_tiles, bands)
+    row_tiles = ceil_div(count, tile["M"])
+    bands = ceil_div(row_tiles, _BAND)
+    tiles = prod(batch), bands, ceil_div(outputs, tile["N"]), ceil_div(row_tiles, bands)
     # With few rows the weights' bytes set the pace, and many programs must be loading at once.
     parts = plan.splits(prod(tiles), min(16, inputs // 512), per_processor=4 if count <= 16 else 1)
-    span = aligned(cdiv(inputs or 1, parts), tile["K"])
-    parts = cdiv(inputs or 1, span)
+    span = aligned(ceil_div(inputs or 1, parts), tile["K"])
+    parts = ceil_div(inputs or 1, span)
     target = out[..., None]
     if parts > 1:
         target = plan.scratch((parts, *out.shape), DataType.FLOAT32).axis_last(0)
@@ -171,7 +171,7 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
         size = out.layout.size
         plan.launch(
             add_parts,
-            (cdiv(size, 512),),
+            (ceil_div(size, 512),),
             out=out.shaped(size),
             partial=target.shaped(parts, size),
             parts=varying(parts),
@@ -204,7 +204,7 @@ def embedding(plan: Plan, out: Ref, table: Ref, ids: Ref | None, **_: Any) -> No
     packing = Packing(table.layout) if isinstance(table.layout, QuantLayout) else None
     plan.launch(
         gather_rows,
-        (cdiv(count * cdiv(length, GROUP.value), 128),),
+        (ceil_div(count * ceil_div(length, GROUP.value), 128),),
         registers=128,
         out=out.shaped(count, length),
         table=packing.argument(table) if packing else table,

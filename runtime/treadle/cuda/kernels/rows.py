@@ -8,10 +8,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, share, store, unravel
-from treadle.cuda.plan import Plan, cdiv, flatten, power_of_two, scalar, varying
-from treadle.memory import aligned
-from treadle.planning import Ref
+from treadle.cuda.plan import Plan, flatten, power_of_two, scalar, varying
+from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 _LONG_ROW = 1 << 15
@@ -183,7 +183,7 @@ def launch_rows(
     rows = max(1, 1024 // block)
     plan.launch(
         kernel,
-        (cdiv(prod(leading), rows), parts),
+        (ceil_div(prod(leading), rows), parts),
         warps=max(4, block // 256),
         sizes=sizes,
         rows=varying(prod(leading)),
@@ -229,8 +229,8 @@ def _shortened(plan: Plan, kernel: Any, x: Ref, dtype: DataType, **arguments: An
     *leading, length = x.shape
     if (parts := plan.splits(prod(leading), length // _LONG_ROW)) == 1:
         return x
-    span = aligned(cdiv(length, parts))
-    partial = plan.scratch((*leading, cdiv(length, span)), dtype)
+    span = aligned(ceil_div(length, parts))
+    partial = plan.scratch((*leading, ceil_div(length, span)), dtype)
     launch_rows(plan, kernel, {"out": partial, "x": x}, partial.shape[-1], span=span, **arguments)
     return partial
 

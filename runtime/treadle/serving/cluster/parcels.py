@@ -5,8 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from treadle.serving.workers import map_leaves
-from treadle.tensor import Tensor, adopt
+from treadle.core.trees import map_leaves
+from treadle.tensors.tensor import Tensor, adopt
 from treadle_interfaces import DataType
 
 
@@ -21,9 +21,9 @@ def pack(value: Any) -> Any:
     def wrap(tensor: Tensor) -> _Parcel:
         return _Parcel(tensor.to_numpy().view(f"u{tensor.dtype.itemsize}"), tensor.dtype)
 
-    return map_leaves(Tensor, wrap, value)
+    return map_leaves(wrap, value, Tensor)
 
 
 def unpack(value: Any) -> Any:
     """Gives host tensors. They are copies, since the store's memory is read-only and scarce."""
-    return map_leaves(_Parcel, lambda each: adopt(each.bits.view(each.dtype.numpy).copy()), value)
+    return map_leaves(lambda each: adopt(each.bits.view(each.dtype.numpy).copy()), value, _Parcel)

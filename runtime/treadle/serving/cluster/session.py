@@ -13,7 +13,7 @@ from unittest.mock import patch
 import ray
 from ray._private import auto_init_hook
 
-from treadle import jobs
+from treadle.core import jobs
 from treadle.serving.cluster.actor import WorkerSpec, create_actor
 from treadle.serving.cluster.worker import RayWorker
 from treadle.serving.errors import require_positive

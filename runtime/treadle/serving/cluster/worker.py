@@ -11,7 +11,7 @@ import anyio
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from treadle import jobs
+from treadle.core import jobs
 from treadle.serving.cluster.actor import Report
 from treadle.serving.cluster.parcels import pack, unpack
 from treadle.serving.errors import WorkerLostError

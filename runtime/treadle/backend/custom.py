@@ -7,11 +7,11 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from treadle.dispatch import Dispatcher
+from treadle.backend.dispatch import Dispatcher
+from treadle.core.jobs import current
 from treadle.engine import Program
-from treadle.jobs import current
 from treadle.ops import Call
-from treadle.tensor import Tensor
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import DTypeError, InvalidArgumentError, LaunchConfig, ShapeError
 
 K = TypeVar("K")

@@ -8,14 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-from treadle.dispatch import Dispatcher, Expired
+from treadle.backend.dispatch import Dispatcher
+from treadle.core.jobs import Job, current
+from treadle.core.layout import dense
+from treadle.core.process import Resident
+from treadle.core.trees import map_leaves
 from treadle.engine import Launch, Operands, Program
-from treadle.jobs import Job, current
-from treadle.layout import dense
-from treadle.memory import Block, Buffer
+from treadle.engine.state import Expired
 from treadle.ops import Call, internal
-from treadle.process import Resident
-from treadle.tensor import Operand, Owner, Tensor
+from treadle.tensors.memory import Block, Buffer
+from treadle.tensors.tensor import Operand, Owner, Tensor
 from treadle_interfaces import DTypeError, GraphError, ShapeError, UnsupportedError
 
 T = TypeVar("T")
@@ -70,20 +72,18 @@ class Recorder:
         self.launches = []
 
 
-def _map_tensors(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return fn(value)
-    if isinstance(value, dict):
-        return {key: _map_tensors(fn, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        make = getattr(value, "_make", type(value))  # Named tuples keep their type.
-        return make(_map_tensors(fn, item) for item in value)
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise GraphError(
-        "capture: the function may return tensors, numbers, text and None, in tuples, lists and "
-        f"dicts, but not {type(value).__name__}"
-    )
+def _map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return fn(leaf)
+        if leaf is None or isinstance(leaf, bool | int | float | str):
+            return leaf
+        raise GraphError(
+            "capture: the function may return tensors, numbers, text and None, in tuples, lists "
+            f"and dicts, but not {type(leaf).__name__}"
+        )
+
+    return map_leaves(visit, tree)
 
 
 class _Recording(NamedTuple):

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import host
-from treadle.jobs import Job
-from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout
-from treadle.memory import Block
+from treadle.core.jobs import Job
+from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout
+from treadle.core.process import host_memory
 from treadle.ops import Call
-from treadle.process import host_memory
 from treadle.quant import row_nbytes
 from treadle.quant.form import Bytes
-from treadle.tensor import CPU, Quantized, Tensor
+from treadle.tensors import host
+from treadle.tensors.memory import Block
+from treadle.tensors.tensor import CPU, Quantized, Tensor
 from treadle_interfaces import (
     BackendCapabilities,
     DeviceError,

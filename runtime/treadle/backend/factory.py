@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle import host
-from treadle.dispatch import Dispatcher
-from treadle.jobs import current
-from treadle.layout import Layout, dense, integers, paged
-from treadle.memory import Buffer
+from treadle.backend.dispatch import Dispatcher
+from treadle.core import arrays
+from treadle.core.jobs import current
+from treadle.core.layout import Layout, dense, integers, paged
 from treadle.ops import internal
-from treadle.tensor import Cache, Tensor
+from treadle.tensors.memory import Buffer
+from treadle.tensors.tensor import Cache, Tensor
 from treadle_interfaces import (
     DataType,
     Device,
@@ -58,7 +58,7 @@ class Factory:
     def from_numpy(
         self, array: ArrayLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
     ) -> Tensor:
-        return self._upload("from_numpy", *host.as_array("from_numpy", array, dtype), device)
+        return self._upload("from_numpy", *arrays.as_array("from_numpy", array, dtype), device)
 
     def from_slice(
         self,
@@ -67,7 +67,7 @@ class Factory:
         dtype: DTypeLike = "float32",
         device: DeviceLike | None = None,
     ) -> Tensor:
-        array, dtype = host.as_array("from_slice", data, dtype)
+        array, dtype = arrays.as_array("from_slice", data, dtype)
         layout = _layout("from_slice", shape, dtype)
         if array.size != layout.size:
             raise ShapeError(

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
-from treadle.dispatch import Dispatcher
+from treadle.backend.capture import Graph
+from treadle.backend.dispatch import Dispatcher
+from treadle.backend.factory import Factory
+from treadle.core.jobs import Worker, current
 from treadle.engine import Engine
-from treadle.factory import Factory
-from treadle.graph import Graph
-from treadle.jobs import Worker, current
 from treadle.ops import bind_ops
 from treadle.weights.store import Store
 from treadle_interfaces import (

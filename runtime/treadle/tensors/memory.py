@@ -7,14 +7,13 @@ import threading
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from treadle.process import Resident
+from treadle.core.process import Resident
+from treadle.core.sizes import ALIGNMENT, aligned, readable
 from treadle_interfaces import MemoryInfo, OutOfMemoryError
 
 if TYPE_CHECKING:
-    from treadle.engine import Engine
-    from treadle.tensor import Owner
+    from treadle.tensors.tensor import Owner
 
-ALIGNMENT = 64
 _CACHE_FLOOR = 64 << 20
 
 
@@ -28,6 +27,13 @@ class Block(NamedTuple):
     address: int
     nbytes: int
     handle: Any
+
+
+class Allocator(Protocol):
+    """What the pool needs of an engine."""
+
+    def memory(self) -> tuple[int, int]: ...
+    def allocate(self, nbytes: int, lasting: bool) -> Block: ...
 
 
 class Lender(Protocol):
@@ -52,24 +58,15 @@ class Buffer:
             self.lender.take_back(self)
 
 
-def aligned(nbytes: int, to: int = ALIGNMENT) -> int:
-    return -(-nbytes // to) * to
-
-
 def size_class(nbytes: int) -> int:
     """Round up by at most an eighth, so that buffers of similar sizes can stand for each other."""
     return aligned(nbytes or 1, max(ALIGNMENT, 1 << nbytes.bit_length() >> 4))
 
 
-def readable(nbytes: int) -> str:
-    power = min(4, max(0, nbytes.bit_length() - 1) // 10)
-    return f"{nbytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
 class MemoryPool(Resident):
     """Counts a backend's memory, refuses what would pass the limit, and caches freed blocks."""
 
-    def __init__(self, engine: Engine, limit: int | None) -> None:
+    def __init__(self, engine: Allocator, limit: int | None) -> None:
         super().__init__()
         self._engine, self._wanted_limit = engine, limit
         self._free: defaultdict[int, list[Block]] = defaultdict(list)

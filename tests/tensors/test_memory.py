@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle import process
-from treadle.memory import size_class
-from treadle.options import Options
+from treadle.core import process
+from treadle.core.options import Options
+from treadle.tensors.memory import size_class
 
 KIB = 1024
 small = pytest.mark.mock_options(memory_limit="64KiB")

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, Self, TypeAlias
 
-from treadle.layout import Shape, dense, indexed, reshaped
-from treadle.memory import aligned
+from treadle.core.layout import Shape, dense, indexed, reshaped
+from treadle.core.sizes import aligned
 from treadle.ops import Call
 from treadle_interfaces import DataType
 

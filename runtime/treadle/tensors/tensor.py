@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import host
-from treadle.layout import (
+from treadle.core import arrays
+from treadle.core.layout import (
     AnyLayout,
     CacheLayout,
     Layout,
@@ -22,8 +22,9 @@ from treadle.layout import (
     quantized,
     reshaped,
 )
-from treadle.memory import Buffer
 from treadle.ops import Op, elementwise, internal, products
+from treadle.tensors import host
+from treadle.tensors.memory import Buffer
 from treadle_interfaces import (
     ComputeBackend,
     DataType,
@@ -38,9 +39,6 @@ from treadle_interfaces import (
     TensorLike,
     UnsupportedError,
 )
-
-if TYPE_CHECKING:
-    from treadle.engine import Engine
 
 L = TypeVar("L", bound=AnyLayout, covariant=True)
 
@@ -60,22 +58,27 @@ class Owner:
             if isinstance(arg, Tensor) and arg.buffer.owner is not self:
                 return arg.buffer.owner.apply(op, args)
         if op is internal.copy:
-            return adopt(host.convert(host.view(args[0]), DataType.parse(args[1])))
+            return adopt(arrays.convert(host.view(args[0]), DataType.parse(args[1])))
         raise DeviceError(
             f"{op.name}: these host tensors have no backend. "
             f"Call backend.ops.{op.name}, or move one with to_device(backend)"
         )
 
-    def reader(self, what: str) -> Engine | None:
-        """The engine through which the host may now read, or None for plain host memory."""
-        return None
+    def require_readable(self, what: str) -> None:
+        """Raise unless the host may now read this owner's tensors."""
 
     def download(self, tensor: Tensor) -> NDArray[Any]:
-        self.reader("to_numpy")
+        self.require_readable("to_numpy")
         return host.view(tensor).copy()
 
     def stored_nbytes(self, layout: QuantLayout) -> int:
         raise NotImplementedError("Only a backend holds quantized tensors.")
+
+    def download_blocks(self, matrix: Quantized) -> NDArray[np.uint8]:
+        raise NotImplementedError("Only a backend holds quantized tensors.")
+
+    def export_dlpack(self, tensor: Tensor, **options: Any) -> Any:
+        raise NotImplementedError("Only a backend holds tensors that are not on the CPU.")
 
 
 HOST = Owner()
@@ -230,13 +233,13 @@ class Tensor(Operand[Layout]):
         return self.buffer.owner.download(self)
 
     def tolist(self) -> Any:
-        self.buffer.owner.reader("tolist")
+        self.buffer.owner.require_readable("tolist")
         return self.to_numpy().tolist()
 
     def item(self) -> Any:
         if self.size != 1:
             raise ShapeError(f"item: needs one element, but the shape is {self.shape}. Use tolist")
-        self.buffer.owner.reader("item")
+        self.buffer.owner.require_readable("item")
         return self.to_numpy().item()
 
     def _apply(self, op: Op, *args: Any) -> Self:
@@ -260,7 +263,7 @@ class Tensor(Operand[Layout]):
         return self._apply(products.matmul, other, False)
 
     def _shared_array(self, what: str) -> NDArray[Any]:
-        self.buffer.owner.reader(what)
+        self.buffer.owner.require_readable(what)
         if self.device != CPU:
             raise DeviceError(f"{what}: the tensor is on {self.device}. Copy it with to_numpy()")
         array = host.view(self)
@@ -271,9 +274,9 @@ class Tensor(Operand[Layout]):
         return np.array(self._shared_array("__array__"), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        engine = self.buffer.owner.reader("__dlpack__")
-        if engine is not None and self.device != CPU:
-            return engine.export_dlpack(self, **options)
+        self.buffer.owner.require_readable("__dlpack__")
+        if self.device != CPU:
+            return self.buffer.owner.export_dlpack(self, **options)
         if self.dtype is DataType.BFLOAT16:
             raise BufferError('DLPack cannot carry bfloat16 on the CPU. Use to_dtype("float32")')
         return self._shared_array("__dlpack__").__dlpack__(**options)
@@ -320,9 +323,9 @@ class Quantized(Operand[QuantLayout]):
         return result
 
     def to_bytes(self) -> bytes:
-        engine = self.buffer.owner.reader("to_bytes")
-        assert engine is not None
-        return b"".join(engine.download_blocks(matrix).tobytes() for matrix in self.matrices())
+        owner = self.buffer.owner
+        owner.require_readable("to_bytes")
+        return b"".join(owner.download_blocks(matrix).tobytes() for matrix in self.matrices())
 
     def matrices(self) -> list[Quantized]:
         if len(self.shape) == 2:

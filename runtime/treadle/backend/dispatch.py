@@ -6,31 +6,23 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from math import prod
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
+from treadle.core.jobs import Job, current
+from treadle.core.layout import Layout, dense
 from treadle.engine import Engine, Program
-from treadle.jobs import Job, current
-from treadle.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense, quantized
-from treadle.memory import Buffer, MemoryPool, aligned, size_class
+from treadle.engine.state import DeviceState
 from treadle.ops import PUBLIC, Call, Op
 from treadle.ops.compositions import COMPOSED, Compositions
-from treadle.tensor import CPU, HOST, Operand, Owner, Tensor
+from treadle.tensors.memory import size_class
+from treadle.tensors.tensor import Operand, Tensor
 from treadle_interfaces import (
-    BackendCapabilities,
     DataType,
-    Device,
-    DeviceError,
-    DeviceLostError,
     DTypeError,
-    GraphError,
     KernelError,
-    NotInitializedError,
     OutOfMemoryError,
-    UnsupportedError,
 )
 
 _MAX_PREPARED = 8192
@@ -46,48 +38,17 @@ class Prepared(NamedTuple):
     """The outputs and then the scratch, each with its size class."""
 
 
-class Dispatcher(Owner):
-    """Owns a backend's tensors, and stands between them and its engine."""
+class Dispatcher(DeviceState):
+    """Stands between a backend's tensors and its engine."""
 
     def __init__(self, engine: Engine, memory_limit: int | None) -> None:
-        self.engine = engine
-        self.pool = MemoryPool(engine, memory_limit)
-        self.initialized = self.ready = False
-        self.lost: str | None = None
-        self.last_error: str | None = None
+        super().__init__(engine, memory_limit)
         self.completed = 0
-        self._was_open = False
         self._prepared: dict[tuple[Any, ...], Prepared] = {}
 
-    @property
-    def device(self) -> Device:
-        return self.engine.device
-
-    def open(self, capabilities: BackendCapabilities) -> None:
-        self.capabilities = capabilities
-        self.pool.open(capabilities.total_memory)
-        self.initialized = self.ready = self._was_open = True
-
     def close(self) -> None:
-        self.initialized = self.ready = False
+        super().close()
         self._prepared.clear()
-        self.pool.close()
-
-    def require_ready(self, what: str) -> None:
-        name = self.engine.name
-        if self.lost is not None:
-            raise DeviceLostError(f"{what}: the {name} backend lost its device: {self.lost}")
-        if not self.ready:
-            state = "has been shut down" if self._was_open else "is not initialized"
-            raise NotInitializedError(
-                f"{what}: the {name} backend {state}. Call `await backend.initialize()` first"
-            )
-
-    def note(self, error: BaseException) -> None:
-        """Record a failure for `status()`."""
-        self.last_error = f"{type(error).__name__}: {error}"
-        if isinstance(error, DeviceLostError) and self.lost is None:
-            self.lost, self.ready = str(error), False
 
     def apply(self, op: Op, args: tuple[Any, ...]) -> Any:
         """Run an op, given all its arguments in order."""
@@ -158,7 +119,7 @@ class Dispatcher(Owner):
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)
             if program is None and op.name not in COMPOSED:
-                self._unsupported(op.name, f"this op on {call.inputs}")
+                self.refuse(op.name, f"this op on {call.inputs}")
             if program is not None and program.scratch:
                 layouts += (dense((program.scratch,), DataType.UINT8),)
         if len(self._prepared) >= _MAX_PREPARED:
@@ -189,22 +150,10 @@ class Dispatcher(Owner):
                 _refuse(op.name, arg)
         return tuple(key)
 
-    def admit(self, what: str, operand: Operand[Any]) -> None:
-        owner = operand.buffer.owner
-        if owner is self or (owner is HOST and self.device == CPU):
-            return
-        if isinstance(owner, Expired):
-            owner.reader(what)
-        where = "another backend" if owner.device == self.device else owner.device
-        raise DeviceError(
-            f"{what}: {operand.layout} is on {where}, but this is the {self.engine.name} backend "
-            f"on {self.device}. Move it with to_device(backend)"
-        )
-
     def _check_support(self, call: Call) -> None:
         can = self.capabilities
         if call.op in PUBLIC and call.op not in can.supported_ops:
-            self._unsupported(call.op, "this op")
+            self.refuse(call.op, "this op")
         for layout in *call.inputs, *call.outputs, *(layout for layout, _ in call.views):
             self.check_layout(call.op, layout)
         for what, amount, most in (
@@ -212,45 +161,7 @@ class Dispatcher(Owner):
             ("a sequence", call.sequence, can.max_sequence_length),
         ):
             if most is not None and amount > most:
-                self._unsupported(call.op, f"{what} of {amount} (at most {most})")
-
-    def check_layout(self, what: str, layout: AnyLayout) -> None:
-        can = self.capabilities
-        if isinstance(layout, QuantLayout):
-            if layout.qtype not in can.supported_quant_types:
-                self._unsupported(what, f"{layout.qtype} weights")
-        elif layout.dtype not in can.supported_dtypes:
-            self._unsupported(what, layout.dtype)
-        if isinstance(layout, CacheLayout):
-            if not can.supports_paged_attention:
-                self._unsupported(what, "paged attention")
-        elif can.max_tensor_dims is not None and len(layout.shape) > can.max_tensor_dims:
-            self._unsupported(what, f"{len(layout.shape)} axes (at most {can.max_tensor_dims})")
-
-    def _unsupported(self, what: str, lack: str) -> NoReturn:
-        raise UnsupportedError(f"{what}: the {self.engine.name} backend does not support {lack}")
-
-    def stored_nbytes(self, layout: AnyLayout) -> int:
-        if isinstance(layout, Layout):
-            return layout.nbytes
-        if isinstance(layout, CacheLayout):
-            return self.engine.stored_nbytes(layout)
-        matrix = quantized(layout.shape[-2:], layout.qtype)
-        return prod(layout.shape[:-2]) * self.engine.stored_nbytes(matrix)
-
-    def reserve(self, what: str, layout: AnyLayout, lasting: bool = False) -> Buffer:
-        """Memory for an operand that no op makes. It never belongs to a graph."""
-        current.job.checkpoint()
-        self.require_ready(what)
-        self.check_layout(what, layout)
-        nbytes = self.stored_nbytes(layout)
-        size = aligned(nbytes or 1) if lasting else size_class(nbytes)
-        with self.watching():
-            return self.pool.lend(what, size, self, lasting)
-
-    def new_tensor(self, what: str, layout: Layout) -> Tensor:
-        buffer = self.reserve(what, layout)
-        return self.engine.tensor_type(layout, buffer, buffer.block.address)
+                self.refuse(call.op, f"{what} of {amount} (at most {most})")
 
     def overwrite(self, target: Tensor, op: Op, *args: Any) -> None:
         """Run an op that needs no scratch into existing memory, now, even while recording."""
@@ -258,52 +169,6 @@ class Dispatcher(Owner):
         program = self.prepare(op, args, operands).program
         assert program is not None
         program.run((*operands, target), current.job)
-
-    def watching(self) -> _Watch:
-        """A context that notes the device's failures."""
-        return _Watch(self)
-
-    def download(self, tensor: Tensor) -> NDArray[Any]:
-        with self.watching():
-            return self.reader("to_numpy").download(tensor)
-
-    def reader(self, what: str) -> Engine:
-        if current.job.recorder is not None:
-            raise GraphError(f"{what}: the host cannot read a tensor during capture")
-        if self.device != CPU:
-            self.require_ready(what)
-        return self.engine
-
-
-class _Watch(NamedTuple):
-    dispatcher: Dispatcher
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, OutOfMemoryError | KernelError):
-            self.dispatcher.note(error)
-
-
-class Expired(Owner):
-    """Owns the tensors that a captured function made and kept. They never hold values."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    def apply(self, op: Op, args: tuple[Any, ...]) -> NoReturn:
-        self.reader(op.name)
-
-    def reader(self, what: str) -> NoReturn:
-        raise GraphError(
-            f"{what}: this tensor was made during a capture, so it has no values. "
-            "Return it from the captured function instead"
-        )
 
 
 _PLAIN = frozenset({int, str, DataType})

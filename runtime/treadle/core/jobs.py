@@ -9,16 +9,13 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
-from treadle.process import Resident
+from treadle.core.process import Resident
 from treadle_interfaces import JobCancelledError
-
-if TYPE_CHECKING:
-    from treadle.graph import Recorder
 
 T = TypeVar("T")
 
@@ -30,7 +27,8 @@ class Job:
 
     def __init__(self) -> None:
         self.cancelled = False
-        self.recorder: Recorder | None = None
+        self.recorder: Any = None
+        """Takes the ops in place of the device, while the job captures a graph."""
         self.observer: Callable[[str, float], None] | None = None
         """Is told each op's name and seconds, while the job is profiled."""
         self.cells = (ctypes.c_int64 * 4)()

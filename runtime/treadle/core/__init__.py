@@ -1,0 +1,1 @@
+"""Layouts, jobs, the process, options, and small functions that every layer uses."""

@@ -1,0 +1,73 @@
+"""Host memory as NumPy sees it."""
+
+from __future__ import annotations
+
+import mmap
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle.core.layout import Layout, dense, strided
+from treadle.core.sizes import ALIGNMENT
+from treadle.tensors.memory import Block, Buffer
+from treadle_interfaces import DataType
+
+if TYPE_CHECKING:
+    from treadle.tensors.tensor import Operand, Tensor
+
+
+BEYOND_CACHE = 16 << 20
+"""Outputs of this many bytes leave the cache before they are read, and get their own kernels."""
+_WORTH_MAPPING = 1 << 20
+
+
+def allocate(nbytes: int, lasting: bool = False) -> Block:
+    memory: NDArray[np.uint8]
+    if lasting and nbytes >= _WORTH_MAPPING:  # `malloc` may keep an unloaded model's memory.
+        try:
+            pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(str(error)) from error
+        with suppress(AttributeError, OSError):  # Huge pages fill faster, where there are any.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = np.frombuffer(pages, np.uint8)
+    else:
+        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    start = memory.ctypes.data
+    return Block(start + -start % ALIGNMENT, nbytes, memory)
+
+
+class _Window:
+    """Shows memory to NumPy, which then keeps this object, and so the buffer, alive."""
+
+    def __init__(self, buffer: Buffer, address: int, layout: Layout) -> None:
+        size = layout.dtype.itemsize
+        self.buffer = buffer
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "typestr": f"u{size}",
+            "shape": layout.shape,
+            "strides": tuple(stride * size for stride in layout.strides),
+        }
+
+
+def view(tensor: Tensor) -> NDArray[Any]:
+    """A writable array over a tensor that lies in host memory."""
+    window = _Window(tensor.buffer, tensor.address, tensor.layout)
+    return np.asarray(window).view(tensor.dtype.numpy)
+
+
+def raw(operand: Operand[Any]) -> NDArray[np.uint8]:
+    """The bytes of a quantized tensor or cache that lies in host memory."""
+    layout = dense((operand.nbytes,), DataType.UINT8)
+    return np.asarray(_Window(operand.buffer, operand.address, layout))
+
+
+def describe(array: NDArray[Any]) -> tuple[Layout, Block]:
+    """What it takes to share an array's memory."""
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    layout = strided(array.shape, strides, DataType.parse(array.dtype))
+    return layout, Block(array.ctypes.data, array.nbytes, array)
