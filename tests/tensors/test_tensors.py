@@ -1,5 +1,8 @@
 import copy
+import ctypes
 import pickle
+import struct
+from types import SimpleNamespace
 
 import anyio
 import numpy as np
@@ -190,11 +193,38 @@ def test_read_only_memory_is_exported_read_only(host_backend):
         assert not np.asarray(tensor[:1]).flags.writeable
 
 
+@pytest.mark.parametrize("max_version", [None, (1, 0)])
+def test_bfloat16_crosses_dlpack_under_its_own_type_code(host_backend, max_version):
+    capsule = host_backend.factory.from_numpy([1.5, -2], "bfloat16").__dlpack__(
+        max_version=max_version
+    )
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    # Where dlpack.h puts the `DLDataType`, and its value for bfloat16: code 4, 16 bits, one lane.
+    name, offset = (b"dltensor_versioned", 52) if max_version else (b"dltensor", 20)
+    address, bfloat16 = pointer(capsule, name) + offset, struct.pack("BBH", 4, 16, 1)
+    assert ctypes.string_at(address, 4) == bfloat16
+
+    producer = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (1, 0))
+    shared = host_backend.factory.from_dlpack(producer)
+    assert (shared.dtype, shared.tolist()) == ("bfloat16", [1.5, -2])
+    assert ctypes.string_at(address, 4) == bfloat16
+    del shared
+    assert host_backend.memory.info().used == 0
+
+
+def test_a_bfloat16_weight_stays_read_only_through_dlpack(host_backend):
+    weight = host_backend.weights.put("w", np.ones(1, treadle.DataType.BFLOAT16.numpy))
+    shared = np.asarray(host_backend.factory.from_dlpack(weight))
+    assert (shared.dtype.name, shared.flags.writeable) == ("bfloat16", False)
+
+
 def test_dlpack_refuses_what_it_cannot_carry(host_backend):
-    with pytest.raises(BufferError, match="bfloat16"):
+    with pytest.raises((BufferError, RuntimeError), match="dtype"):  # NumPy has no bfloat16.
         np.from_dlpack(host_backend.factory.ones(1, "bfloat16"))
     misaligned = np.frombuffer(bytes(9), np.float32, offset=1)
-    for array in np.ones(1), np.ones(1, ">f4"), misaligned:
+    for array in np.ones(1), np.ones(1, np.uint16), np.ones(1, ">f4"), misaligned:
         with pytest.raises(treadle.TreadleError):
             host_backend.factory.from_dlpack(array)
 

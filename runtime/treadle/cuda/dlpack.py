@@ -1,42 +1,17 @@
 """Sharing device memory with other libraries."""
 
-import ctypes
 from typing import Any
 
 from treadle.core.layout import Layout, strided
 from treadle.cuda.driver import Driver
 from treadle.ops import internal
+from treadle.tensors import dlpack
 from treadle.tensors.memory import Block
 from treadle.tensors.tensor import Tensor
 from treadle_interfaces import DataType, TreadleError, UnsupportedError
 
-_VERSIONED = b"dltensor_versioned"
-_READ_ONLY, _IS_COPIED = 1, 2
+_READ_ONLY, _IS_COPIED = 1, 2  # Flags of the header, which CuPy neither reads nor sets.
 _HOST = 1, 0
-
-_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_IsValid", ctypes.pythonapi)
-)
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-class _Header(ctypes.Structure):
-    """The start of `DLManagedTensorVersioned`. CuPy neither reads nor sets the read-only flag."""
-
-    _fields_ = (
-        ("version", ctypes.c_uint32 * 2),
-        ("manager", ctypes.c_void_p),
-        ("deleter", ctypes.c_void_p),
-        ("flags", ctypes.c_uint64),
-    )
-
-
-def _header(capsule: Any) -> _Header | None:
-    if not _is_valid(capsule, _VERSIONED):
-        return None
-    return _Header.from_address(_pointer(capsule, _VERSIONED))
 
 
 def export(driver: Driver, tensor: Tensor, copy: bool | None = None, **options: Any) -> Any:
@@ -50,7 +25,7 @@ def export(driver: Driver, tensor: Tensor, copy: bool | None = None, **options: 
     # out again at once, whereas freeing it waits for every stream.
     tensor.buffer.lasting = True
     capsule = driver.export(tensor.address, tensor.layout, tensor.buffer, **options)
-    if (header := _header(capsule)) is not None:
+    if (header := dlpack.header(capsule)) is not None:
         header.flags |= _READ_ONLY * tensor.buffer.readonly | _IS_COPIED * bool(copy)
     elif tensor.buffer.readonly:
         raise BufferError("only DLPack 1.0 can mark a tensor read-only. Ask for it, or for a copy")
@@ -64,7 +39,7 @@ def share(driver: Driver, source: Any) -> tuple[Layout, Block, bool]:
             capsule = source.__dlpack__(stream=driver.stream_handle, max_version=(1, 0))
         except TypeError:  # A producer from before DLPack 1.0.
             capsule = source.__dlpack__(stream=driver.stream_handle)
-        header = _header(capsule)
+        header = dlpack.header(capsule)
         readonly = header is not None and bool(header.flags & _READ_ONLY)
         address, array, handle = driver.consume(capsule)
     except TreadleError:

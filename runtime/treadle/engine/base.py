@@ -17,7 +17,7 @@ from treadle.core.process import host_memory
 from treadle.ops import Call
 from treadle.quant import row_nbytes
 from treadle.quant.form import Bytes
-from treadle.tensors import host
+from treadle.tensors import dlpack, host
 from treadle.tensors.memory import Block
 from treadle.tensors.tensor import CPU, Quantized, Tensor
 from treadle_interfaces import (
@@ -136,10 +136,10 @@ class Engine(ABC):
     def import_dlpack(self, source: Any) -> tuple[Layout, Block, bool]:
         """Share a tensor that is on this device: its layout, memory, and if it is read-only."""
         try:
-            array = np.from_dlpack(source)
+            array = dlpack.to_array(source)
         except TreadleError:
             raise
-        except (BufferError, RuntimeError, TypeError) as error:
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise UnsupportedError(f"from_dlpack: cannot share this tensor: {error}") from error
         if not array.flags.aligned:
             raise UnsupportedError("from_dlpack: the data is misaligned. Copy it with from_numpy")

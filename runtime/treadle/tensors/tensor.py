@@ -23,7 +23,7 @@ from treadle.core.layout import (
     reshaped,
 )
 from treadle.ops import Op, elementwise, internal, products
-from treadle.tensors import host
+from treadle.tensors import dlpack, host
 from treadle.tensors.memory import Buffer
 from treadle_interfaces import (
     ComputeBackend,
@@ -139,6 +139,13 @@ def _comparison(relation: str) -> Any:
     return method
 
 
+def _is_corner(indices: Any, ndim: int) -> bool:
+    try:
+        return len(indices) == ndim
+    except TypeError:
+        return False
+
+
 class Tensor(Operand[Layout]):
     """The `TensorLike` of every backend."""
 
@@ -170,12 +177,13 @@ class Tensor(Operand[Layout]):
         return type(self)(layout, self.buffer, self.address + offset)
 
     def view(self, start: Sequence[int], end: Sequence[int] = (), *extra: object) -> Self:
-        start, end = integers("view", "start", start), integers("view", "end", end)
-        if extra or not len(start) == len(end) == self.ndim:
+        # Bare integers are never corners: in PyTorch, `view(1, 6)` asks for a new shape.
+        if extra or not (_is_corner(start, self.ndim) and _is_corner(end, self.ndim)):
             raise ShapeError(
-                f"view: takes two corners, with one index per axis of {self.shape}, but got "
-                f"{start} and {end}. To change the shape, use reshape"
+                f"view: takes two corners, each a sequence with one index per axis of "
+                f"{self.shape}, but got {start!r} and {end!r}. To change the shape, use reshape"
             )
+        start, end = integers("view", "start", start), integers("view", "end", end)
         if not all(0 <= a <= b <= n for a, b, n in zip(start, end, self.shape, strict=True)):
             raise OutOfRangeError(f"view: {start} to {end} is not a box within {self.shape}")
         return self[tuple(map(slice, start, end))]
@@ -277,9 +285,7 @@ class Tensor(Operand[Layout]):
         self.buffer.owner.require_readable("__dlpack__")
         if self.device != CPU:
             return self.buffer.owner.export_dlpack(self, **options)
-        if self.dtype is DataType.BFLOAT16:
-            raise BufferError('DLPack cannot carry bfloat16 on the CPU. Use to_dtype("float32")')
-        return self._shared_array("__dlpack__").__dlpack__(**options)
+        return dlpack.to_capsule(self._shared_array("__dlpack__"), self.dtype, **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_DEVICE_TYPES[self.device.kind], self.device.index

@@ -142,6 +142,11 @@ class TensorTests(Suite):
         ]
         assert [view.is_contiguous for view in views] == [False, False, True, False]
 
+    @pytest.mark.parametrize("shape", [(1, 6), (2, 3), (6,), (-1,), ((1, 6),), (1, 2, 3)], ids=str)
+    def test_view_refuses_a_shape(self, backend: ComputeBackend, shape: Any) -> None:
+        with pytest.raises(ShapeError, match="use reshape"):
+            backend.factory.ones(6).view(*shape)
+
     def test_operators_are_ops(self, backend: ComputeBackend) -> None:
         needs(backend, ops=["add", "sub", "mul", "div", "matmul"])
         x = backend.factory.from_numpy([1.0, 2.0])
@@ -193,6 +198,14 @@ class TensorTests(Suite):
             exported = np.from_dlpack((shared + 1)[::-1])
             backend.factory.full((3, 2), 9)
         assert exported.tolist() == [[6, 1], [1, 1], [1, 1]]
+
+    @each_dtype
+    def test_dlpack_shares_every_dtype(self, backend: ComputeBackend, dtype: DataType) -> None:
+        needs(backend, dtypes=[dtype], accelerated=False)
+        x = backend.factory.from_numpy([[1, 0, 0], [0, 1, 1]], dtype)[:, ::2]
+        shared = backend.factory.from_dlpack(x)
+        assert (shared.dtype, shared.tolist()) == (dtype, [[1, 0], [0, 1]])
+        assert np.shares_memory(np.asarray(shared), np.asarray(x))
 
     def test_the_store_keeps_weights_by_name(self, backend: ComputeBackend) -> None:
         weights = backend.weights
