@@ -137,7 +137,8 @@ def cuda_page(mock_backend, mock_cuda, model_files):
 
 
 @pytest.fixture
-def testing_page(mock_backend, monkeypatch):
+def testing_page(request, mock_backend, monkeypatch):
+    request.applymarker(pytest.mark.mock_options(device_count=2))
     monkeypatch.syspath_prepend(ROOT / "examples/service")
     from classifier import serve
 

@@ -38,8 +38,15 @@ def test_create_passes_options_and_touches_no_device():
     assert len(backend.calls) == 0
 
 
+@pytest.mark.mock_options(device_count=3)
 def test_a_device_may_follow_the_name(mock_cuda):
-    assert registry.create("cuda:2").supports_device("cuda:2")
+    assert registry.create("cuda:2").engine.device == "cuda:2"
+
+
+@pytest.mark.mock_options(device_count=2)
+def test_a_device_that_is_missing_is_not_available(mock_cuda):
+    assert registry.is_available("cuda:1")
+    assert registry.examine("cuda:2").reason.endswith("no such device. Use cuda:0, cuda:1")
 
 
 def test_an_unknown_name_lists_the_known_ones():

@@ -74,7 +74,7 @@ async def test_startup_says_why_there_is_no_gpu(mock_cuda):
             pass
 
 
-@pytest.mark.gpu
+@pytest.mark.treadle_gpu
 async def test_a_real_gpu_agrees():
     async with serve(WEIGHTS) as service:
         assert await service.classify(TEXTS) == CLASSES

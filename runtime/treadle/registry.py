@@ -94,7 +94,11 @@ def create(name: str, /, **options: Any) -> ComputeBackend:
 def _examine(name: str) -> tuple[ProbeResult, ComputeBackend | None]:
     try:
         backend = create(name)
-        return ProbeResult(name=name, available=True, capabilities=backend.capabilities()), backend
+        capabilities = backend.capabilities()
+        if name.lower().startswith("cuda:") and not backend.supports_device(name):
+            devices = ", ".join(map(str, capabilities.supported_devices))
+            raise BackendUnavailableError(f"{name}: there is no such device. Use {devices}")
+        return ProbeResult(name=name, available=True, capabilities=capabilities), backend
     except Exception as error:
         known = isinstance(error, BackendUnavailableError)
         reason = str(error) if known else f"{name}: {type(error).__name__}: {error}"

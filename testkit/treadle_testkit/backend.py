@@ -1,7 +1,7 @@
 """The mock backend: the runtime's own rules, lifecycle and accounting, on a scriptable device."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,7 @@ from treadle_interfaces import (
     BackendCapabilities,
     BackendUnavailableError,
     Device,
+    DeviceError,
     DeviceLike,
     ShapeError,
 )
@@ -42,7 +43,7 @@ class MockEngine(NumpyEngine):
         return f"{self.gpu.name if self.device.kind == 'cuda' else 'CPU'} (mock)"
 
     def begin(self, *details: Any) -> tuple[ArrayLike, ...] | None:
-        record = CallRecord.of(*details)
+        record = CallRecord.of(self.device, *details)
         self.calls.add(record)
         return self.script.play(record)
 
@@ -108,6 +109,7 @@ class MockBackend(Backend):
 
     `gpu` names one of `GPUS`. `capabilities` replaces some of its fields, as in
     `{"supports_graphs": False}`, or all of them. `unavailable` is a reason why it cannot run.
+    `device_count` is the number of GPUs in its machine, of which it drives one.
     """
 
     engine_type = MockEngine
@@ -119,17 +121,19 @@ class MockBackend(Backend):
         capabilities: BackendCapabilities | Mapping[str, Any] | None = None,
         *,
         gpu: str = gpus.DEFAULT_GPU,
+        device_count: int | None = None,
         unavailable: str | None = None,
         name: str = "mock",
         calls: CallLog | None = None,
         script: Script | None = None,
     ) -> None:
         device, model = Device(device), gpus.find(gpu)
-        can = gpus.describe(model, device, capabilities)
+        can = gpus.describe(model, device, capabilities, device_count)
         engine = self.engine_type(device, can)
         engine.name, engine.gpu, engine.unavailable = name, model, unavailable
-        self.calls = engine.calls = CallLog() if calls is None else calls
-        self.script = engine.script = Script() if script is None else script
+        self._calls = engine.calls = CallLog() if calls is None else calls
+        self._script = engine.script = Script() if script is None else script
+        self._has_several_gpus = device_count is not None and device_count > 1
         if memory_limit is not None:
             from treadle.core.options import Options  # pydantic-settings is slow to import.
 
@@ -139,17 +143,41 @@ class MockBackend(Backend):
         if can.supports_custom_kernels:
             engine.kernels = MockKernels(self.dispatcher, model, engine.begin)
 
+    @property
+    def calls(self) -> CallLog:
+        """The log of the GPU that it drives, which `initialize(device)` may change."""
+        if self._has_several_gpus:
+            return self._calls.for_device(self.engine.device)
+        return self._calls
+
+    @property
+    def script(self) -> Script:
+        """The script of the GPU that it drives."""
+        if self._has_several_gpus:
+            return self._script.for_device(self.engine.device)
+        return self._script
+
+
+class MockDevice(NamedTuple):
+    """One GPU's own log and script."""
+
+    calls: CallLog
+    script: Script
+
 
 class StandIn:
-    """A backend factory for the registry. The mocks that it makes share one log and one script.
+    """A backend factory for the registry: a machine with one mock GPU, or `device_count` of them.
 
-    A test can so script a backend that the application has yet to create. `options` go to each
-    new `MockBackend`, and win over the application's own.
+    `calls` and `script` cover every mock that it makes, so a test can script a backend that the
+    application has yet to create. `options` go to each new `MockBackend`, and win over the
+    application's own.
     """
 
     def __init__(self, name: str, **options: Any) -> None:
         self.calls, self.script = CallLog(), Script()
-        self.options = {"name": name, **options}
+        # The test says how many GPUs there are, whichever the application then asks for.
+        device_count = Device(options.get("device", "cuda:0")).index + 1
+        self.options = {"name": name, "device_count": device_count, **options}
         self.backends: list[MockBackend] = []
 
     def __call__(self, **options: Any) -> MockBackend:
@@ -157,3 +185,12 @@ class StandIn:
         backend = MockBackend(**given | self.options, calls=self.calls, script=self.script)
         self.backends.append(backend)
         return backend
+
+    def device(self, name: DeviceLike) -> MockDevice:
+        """The log and script of one GPU, such as "cuda:1"."""
+        device = Device(name)
+        if not MockBackend(**self.options).supports_device(device):
+            raise DeviceError(
+                f"mock: there is no device {device}. For more GPUs, set the option device_count"
+            )
+        return MockDevice(self.calls.for_device(device), self.script.for_device(device))

@@ -1,5 +1,6 @@
 """What a mock backend was asked to do."""
 
+import copy
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from treadle.tensors.tensor import Operand, Quantized
-from treadle_interfaces import DataType, InvalidArgumentError, QuantType
+from treadle_interfaces import DataType, Device, InvalidArgumentError, QuantType
 from treadle_testkit.kernels import KERNELS
 
 EVENTS = frozenset(
@@ -40,9 +41,16 @@ class CallRecord:
     args: dict[str, Any] = field(default_factory=dict)
     """The arguments that are not tensors."""
     thread: str = field(default_factory=lambda: threading.current_thread().name)
+    device: Device | None = None
 
     @classmethod
-    def of(cls, op: str, operands: Sequence[Any] = (), args: dict[str, Any] | None = None) -> Self:
+    def of(
+        cls,
+        device: Device,
+        op: str,
+        operands: Sequence[Any] = (),
+        args: dict[str, Any] | None = None,
+    ) -> Self:
         labels = (operand.buffer.label for operand in operands)
         return cls(
             op,
@@ -50,6 +58,7 @@ class CallRecord:
             tuple(each.qtype if isinstance(each, Quantized) else each.dtype for each in operands),
             next(filter(None, labels), None),
             {name: value for name, value in (args or {}).items() if not _holds_tensors(value)},
+            device=device,
         )
 
     def __str__(self) -> str:
@@ -67,13 +76,23 @@ def _holds_tensors(value: Any) -> bool:
 class CallLog:
     """Calls in the order that they began, failed ones included. Any thread may use it.
 
-    A search takes an op, and any of `shapes`, `dtypes`, `weight`, `thread` or an argument's name:
-    `calls.count("linear", weight="up")`, `calls.last("attention", causal=True)`.
+    A search takes an op, and any of `shapes`, `dtypes`, `weight`, `thread`, `device` or an
+    argument's name: `calls.count("linear", weight="up")`, `calls.last("attention", causal=True)`.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._records: list[CallRecord] = []
+        self._device: Device | None = None
+
+    def for_device(self, device: Device) -> Self:
+        """A live view of this log, which shows and clears only one device's calls."""
+        view = copy.copy(self)
+        view._device = device
+        return view
+
+    def _shows(self, record: CallRecord) -> bool:
+        return self._device in (None, record.device)
 
     def add(self, record: CallRecord) -> None:
         with self._lock:
@@ -81,14 +100,14 @@ class CallLog:
 
     def clear(self) -> None:
         with self._lock:
-            self._records.clear()
+            self._records[:] = [record for record in self._records if not self._shows(record)]
 
     def __iter__(self) -> Iterator[CallRecord]:
         with self._lock:
-            return iter(self._records.copy())
+            return filter(self._shows, self._records.copy())
 
     def __len__(self) -> int:
-        return len(self._records)
+        return sum(1 for _ in self)
 
     def find(self, op: str | None = None, **fields: Any) -> list[CallRecord]:
         check_event(op)

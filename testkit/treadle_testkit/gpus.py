@@ -45,14 +45,29 @@ def find(name: str) -> Gpu:
     return GPUS[name.lower()]
 
 
+def _devices(device: Device, count: int | None) -> list[Device]:
+    """The machine's devices. With no `count`, it has just enough GPUs to include `device`."""
+    if count is None:
+        count = device.index + 1
+    if not isinstance(count, int) or count < 1:
+        raise InvalidArgumentError(
+            f"mock: device_count must be 1 or more, got {count!r}. For no GPU, use unavailable="
+        )
+    if device.kind == "cpu":
+        return [device]
+    return [Device(f"cuda:{index}") for index in range(count)]
+
+
 def describe(
-    gpu: Gpu, device: Device, changes: BackendCapabilities | Mapping[str, Any] | None = None
+    gpu: Gpu,
+    device: Device,
+    changes: BackendCapabilities | Mapping[str, Any] | None = None,
+    device_count: int | None = None,
 ) -> BackendCapabilities:
     """A GPU's capabilities with `changes`. Taking away a flag takes away what it stands for."""
-    others = (Device(f"cuda:{index}") for index in range(device.index))
     fields: dict[str, Any] = {
         "supported_dtypes": DataType,
-        "supported_devices": (*others, device),
+        "supported_devices": _devices(device, device_count),
         "supported_quant_types": QuantType,
         "supported_ops": set(PUBLIC),
         "max_tensor_dims": MAX_DIMS,

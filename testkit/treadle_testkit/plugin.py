@@ -1,6 +1,7 @@
 """Treadle's pytest fixtures. They are plain ones, so they suit tests on any event loop, or none.
 
-pytest loads this in every project where Treadle is installed, so imports wait for their first use.
+pytest loads this in every project where Treadle is installed, so imports wait for their first use,
+and the hooks act only on names that start with `treadle_`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 def pytest_configure(config: pytest.Config) -> None:
     for line in (
-        "gpu: needs Treadle's real CUDA backend; skipped, with the reason, where it cannot run",
+        "treadle_gpu: needs the real CUDA backend; skipped, with the reason, where it cannot run",
         "mock_options(**options): arguments for the MockBackend of mock_backend and mock_cuda",
     ):
         config.addinivalue_line("markers", line)
@@ -33,14 +34,8 @@ def _why_no_gpu() -> str | None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu") and _gpu_marker_is_ours(item.config) and _why_no_gpu():
+    if item.get_closest_marker("treadle_gpu") and _why_no_gpu():
         pytest.skip(str(_why_no_gpu()))
-
-
-def _gpu_marker_is_ours(config: pytest.Config) -> bool:
-    """A project that declares a `gpu` marker of its own keeps its own meaning for it."""
-    names = [line.split(":")[0].split("(")[0].strip() for line in config.getini("markers")]
-    return names.count("gpu") == 1
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -95,15 +90,16 @@ def isolated_registry() -> Iterator[None]:
 
 
 @pytest.fixture
-def mock_cuda(request: pytest.FixtureRequest, isolated_registry: None) -> Iterator[StandIn]:
+def mock_cuda(request: pytest.FixtureRequest) -> Iterator[StandIn]:
     """While the test runs, an application that asks the registry for "cuda" gets a mock."""
     from treadle import registry
     from treadle_testkit.backend import StandIn
     from treadle_testkit.helpers import wait_for
 
     stand_in = StandIn("cuda", **_mock_options(request))
-    registry.register("cuda", stand_in, replace=True)
-    yield stand_in
+    with registry.isolated():  # Not the fixture, whose name a project may have taken.
+        registry.register("cuda", stand_in, replace=True)
+        yield stand_in
     stand_in.script.clear()
     for backend in stand_in.backends:
         wait_for(backend.shutdown)

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from treadle.core.jobs import current
 from treadle_interfaces import (
     BackendUnavailableError,
+    Device,
     DeviceLostError,
     InvalidArgumentError,
     KernelError,
@@ -81,10 +82,14 @@ class _Cue:
     op: str | None
     nth: int | None
     act: Callable[[CallRecord], Any]
+    device: Device | None
+    """None means any device."""
     seen: int = 0
 
-    def is_due(self, op: str) -> bool:
-        if op != self.op and not (self.op is None and op in KERNELS):
+    def is_due(self, record: CallRecord) -> bool:
+        if self.device not in (None, record.device):
+            return False
+        if record.op != self.op and not (self.op is None and record.op in KERNELS):
             return False
         self.seen += 1
         return self.nth in (None, self.seen)
@@ -100,6 +105,16 @@ class Script:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._cues: list[_Cue] = []
+        self._device: Device | None = None
+
+    def for_device(self, device: Device) -> Self:
+        """A view of this script, whose cues act on one device. It clears only those cues."""
+        view = copy.copy(self)
+        view._device = device
+        return view
+
+    def _owns(self, cue: _Cue) -> bool:
+        return self._device in (None, cue.device)
 
     def returns(self, op: str, *values: ArrayLike, nth: int | None = None) -> None:
         """Give these results, broadcast to the op's own shapes, in place of computing them."""
@@ -118,9 +133,8 @@ class Script:
 
         def act(record: CallRecord) -> None:
             if isinstance(error, Exception):
-                raise copy.copy(
-                    error
-                )  # The original would keep the call's tensors in its traceback.
+                # The original would keep the call's tensors in its traceback.
+                raise copy.copy(error)
             raise FAILURES[error](f"{record.op}: {error.replace('_', ' ')}, as the test scripted")
 
         self._add(op, nth, act)
@@ -144,8 +158,9 @@ class Script:
     def clear(self) -> None:
         """Drop every cue, and release every gate."""
         with self._lock:
-            cues, self._cues = self._cues, []
-        for cue in cues:
+            dropped = [cue for cue in self._cues if self._owns(cue)]
+            self._cues[:] = [cue for cue in self._cues if not self._owns(cue)]
+        for cue in dropped:
             if isinstance(cue.act, Gate):
                 cue.act.release()
 
@@ -154,11 +169,11 @@ class Script:
         if nth is not None and nth < 1:
             raise InvalidArgumentError(f"mock: nth counts from 1, got {nth}")
         with self._lock:
-            self._cues.append(_Cue(op, nth, act))
+            self._cues.append(_Cue(op, nth, act, self._device))
 
     def play(self, record: CallRecord) -> tuple[ArrayLike, ...] | None:
         """Act on the cues that are due, and give the last fixed result among them."""
         with self._lock:
-            due = [cue for cue in self._cues if cue.is_due(record.op)]
+            due = [cue for cue in self._cues if cue.is_due(record)]
         results = [cue.act(record) for cue in due]
         return next(filter(None, reversed(results)), None)

@@ -85,6 +85,10 @@ class TestDevice:
         can = MockBackend(gpu=gpu).capabilities()
         assert MockBackend(capabilities=can).capabilities() == can
 
+    def test_mock_cuda_has_one_gpu_unless_told_otherwise(self, mock_cuda):
+        with pytest.raises(treadle.BackendUnavailableError, match="no device cuda:1"):
+            anyio.run(treadle.registry.create("cuda:1").initialize)
+
     def test_an_unavailable_backend_has_no_device(self):
         backend = MockBackend(unavailable="no driver")
         assert (backend.device_count(), backend.supports_device("cuda:0")) == (0, False)
@@ -92,7 +96,13 @@ class TestDevice:
             anyio.run(backend.initialize)
 
     @pytest.mark.parametrize(
-        "options", [{"gpu": "z80"}, {"memory_limit": -1}, {"capabilities": {"supports_fp4": True}}]
+        "options",
+        [
+            {"gpu": "z80"},
+            {"memory_limit": -1},
+            {"device_count": 0},
+            {"capabilities": {"supports_fp4": True}},
+        ],
     )
     def test_a_bad_option_is_refused(self, options):
         with pytest.raises(treadle.InvalidArgumentError):

@@ -29,6 +29,35 @@ def test_a_project_that_does_not_use_it_is_not_disturbed(pytester, run):
     run(ini="markers = gpu: this project's own").assert_outcomes(passed=1)
 
 
+def test_a_failing_test_marked_gpu_still_fails(pytester):
+    pytester.makeini("[pytest]\nasyncio_default_fixture_loop_scope = function")
+    pytester.makepyfile("""
+        import pytest
+
+        @pytest.mark.gpu
+        def test_broken():
+            raise AssertionError
+    """)
+    pytester.runpytest_subprocess().assert_outcomes(failed=1)
+
+
+def test_mock_cuda_ends_with_its_test_whatever_a_project_calls_its_fixtures(pytester, run):
+    pytester.makepyfile("""
+        import pytest, treadle
+
+        @pytest.fixture
+        def isolated_registry():
+            pass
+
+        def test_with(mock_cuda):
+            pass
+
+        def test_without():
+            assert type(treadle.registry.create("cuda")).__name__ == "CudaBackend"
+    """)
+    run().assert_outcomes(passed=2)
+
+
 def test_the_service_example_passes_as_it_is(pytester, run):
     shutil.copytree(EXAMPLES / "service", pytester.path, dirs_exist_ok=True)
     result = run()
@@ -70,7 +99,7 @@ def test_leaks_fail_and_missing_gpus_skip_with_the_reason(pytester, run):
             kept.append(backend.factory.ones(32))
             anyio.run(backend.shutdown)
 
-        @pytest.mark.gpu
+        @pytest.mark.treadle_gpu
         def test_gpu():
             raise AssertionError
 
