@@ -134,6 +134,21 @@ class QuantizedTests(Suite):
         weight = _zeros_and_ones(backend, name, [1] * 32)
         assert_close(_product(backend, [3000] * 32, weight), [96000], rtol=1e-4)
 
+    @pytest.mark.parametrize("name", ["q8_0", "q4_0", "q4_k"])
+    @pytest.mark.parametrize("size", [1e-38, 1e-37, 1e-20, 1e20, 1e36, 5e37])
+    def test_quantized_product_is_accurate_on_activations_of_any_size(
+        self, backend: ComputeBackend, name: str, size: float
+    ) -> None:
+        needs(backend, quant_types=[name], ops=["linear"])
+        qtype, shape = QuantType.parse(name), (128, 256)
+        data = quant.quantize(self._gaussian(*shape) / 50, qtype)
+        weight = backend.weights.put_quantized("w", data, qtype, shape)
+        values = widened(quant.dequantize(data, qtype)).reshape(shape)
+        x = self._gaussian(shape[1], 18).T * np.float32(size)
+        for rows in x[:2], x[2:]:  # A backend may have one kernel for few rows and one for many.
+            expected = widened(rows) @ values.T
+            assert _error(_product(backend, rows, weight), expected) < MAX_ERROR
+
     @each_small_format
     @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
     def test_a_row_that_is_not_finite_spoils_only_itself(

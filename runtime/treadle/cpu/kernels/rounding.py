@@ -39,6 +39,8 @@ MOST_PASSES = 4
 """Each pass gains 8 bits, so four reach past float32's own precision."""
 OUTLIER = 12
 """A group gets a second pass if its largest magnitude is this many times its mean."""
+TINY = 2.0**-64
+"""A group below this is first divided by it, which is exact, or `127 / peak` could overflow."""
 
 # The 32-bit cells of one token in an entry. The sums are negated.
 STEP, SUM, FIRST_HALF, SECOND_HALF, TOKEN_CELLS = range(QUADS, QUADS + 5)
@@ -63,7 +65,14 @@ class Tokens(Static):
 @routine
 def _round(values: Any, peak: float, cells: Pointer) -> Any:
     """Fill one token's cells, and return the codes."""
-    inverse = to("float32", minimum(127 / peak, 1e37))
+    unit = to("float32", 1)
+    if peak < TINY:
+        values, peak, unit = (
+            values * (1 / TINY),
+            peak * to("float32", 1 / TINY),
+            to("float32", TINY),
+        )
+    inverse = to("float32", minimum(127 / peak, 1e37))  # The limit is for a group of zeros.
     scaled = values * inverse
     shifted = scaled + ROUNDER
     codes = shifted - ROUNDER
@@ -71,7 +80,7 @@ def _round(values: Any, peak: float, cells: Pointer) -> Any:
     # The step that fits best by least squares. NaN or inf in the group makes it NaN.
     energy = total(codes * codes)
     pointer_to("float32", cells)[STEP] = (
-        0 if energy == 0 else total(scaled * codes) / energy / inverse
+        0 if energy == 0 else total(scaled * codes) / energy / inverse * unit
     )
     whole = bits_as("int32", to("float32", ROUNDER)) - bits_as("int32", shifted)
     cells[FIRST_HALF], cells[SECOND_HALF] = total(halves(whole, 0)), total(halves(whole, 1))

@@ -17,6 +17,16 @@ from treadle_interfaces import DataType
 _THREADS = 128
 _PASSES = tl.constexpr(2)
 _HALF = tl.constexpr(packing.GROUP // 2)
+_HUGE = tl.constexpr(2.0**64)
+
+
+@triton.jit
+def _unit(scale):
+    """What a group's sums are counted in, and its inverse, given its first pass's scale.
+
+    Huge activations would overflow their sums before a small weight scale brought them back.
+    """
+    return tl.where(scale > _HUGE, _HUGE, 1.0), tl.where(scale > _HUGE, 1 / _HUGE, 1.0)
 
 
 @triton.jit
@@ -24,13 +34,14 @@ def round_activations(codes, stats, x, groups, GROUPS: tl.constexpr):
     """Round each group to int8, and then what that lost, so that no outlier erases its neighbours.
 
     `codes` is [row, pass, half, group, 16]. `stats` is [row, group, 4]: the scale of each pass,
-    and the sum of each half.
+    and the sum of each half, counted in the group's `_unit`.
     """
     row, group, lane = tl.program_id(1), share(GROUPS)[:, None], tl.arange(0, GROUP)[None, :]
     live = group < groups
     value = load(x, (row, group * GROUP + lane), live)
     poison = row_sum(value * 0)  # NaN if any value is not finite.
     value = tl.where(poison == 0, value, 0.0)
+    _, per_unit = _unit(row_max(tl.abs(value)) / 127)
     left = value
     for step in tl.static_range(_PASSES):
         scale = row_max(tl.abs(left)) / 127
@@ -40,7 +51,7 @@ def round_activations(codes, stats, x, groups, GROUPS: tl.constexpr):
         store(stats, (row, group, step), scale + poison, live)
     for half in tl.static_range(2):
         # Sum what was kept, not the inputs: the rounding error then cancels against the minimum.
-        kept = tl.where(lane // _HALF == half, value - left, 0.0)
+        kept = tl.where(lane // _HALF == half, (value - left) * per_unit, 0.0)
         store(stats, (row, group, _PASSES + half), row_sum(kept), live)
 
 
@@ -58,6 +69,7 @@ def _load_four(pointer, vector, live):
 def _group_product(quads, scales, codes, stats, row, group, groups, live, FORM: tl.constexpr):
     """A group of weights times the same group of one rounded row of x."""
     about = _load_four(stats, row * groups + group, live)
+    unit, per_unit = _unit(about[0])
     words = ()
     for vector in tl.static_range(_PASSES * 2):
         words += _load_four(codes, (row * _PASSES * 2 + vector) * groups + group, live)
@@ -69,12 +81,12 @@ def _group_product(quads, scales, codes, stats, row, group, groups, live, FORM: 
             exact = tl.zeros(total.shape, tl.int32)
             for quad in tl.static_range(span * FORM.span // 4, (span + 1) * FORM.span // 4):
                 exact = dot4(quads[quad], words[step * 8 + quad], exact)
-            product += exact * about[step]
+            product += exact * (about[step] * per_unit)
         total += scale * product
         if FORM.minimum:
             for half in tl.static_range(span * FORM.span // _HALF, (span + 1) * FORM.span // _HALF):
                 total += minimum * about[_PASSES + half]
-    return total
+    return total * unit
 
 
 @triton.jit
