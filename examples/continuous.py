@@ -119,35 +119,35 @@ class Stepper:
 
     def _inputs(self, shares: Sequence[Share], padding: int = 0) -> list[TensorLike]:
         table = np.zeros(self._table_shape, np.int32)
-        tokens, draws, shapes = list[Any](), list[Any](), list[Any]()
+        tokens, int_settings, float_settings = list[Any](), list[Any](), list[Any]()
         for row, (generation, end) in enumerate(shares):
             table[row, : len(generation.pages)] = generation.pages
             tokens += [(generation.tokens[at], row, at) for at in range(generation.cached, end)]
-            draws.append((generation.sampling.seed, end - 1, generation.sampling.top_k))
-            shapes.append((generation.sampling.temperature, generation.sampling.top_p))
+            int_settings.append((generation.sampling.seed, end - 1, generation.sampling.top_k))
+            float_settings.append((generation.sampling.temperature, generation.sampling.top_p))
         columns = (
             np.array(tokens + [(0, -1, 0)] * padding, np.int64).T,
-            np.array(draws + [(0, 0, 0)] * padding, np.int64).T,
-            np.array(shapes + [(0, 1)] * padding, np.float32).T,
+            np.array(int_settings + [(0, 0, 0)] * padding, np.int64).T,
+            np.array(float_settings + [(0, 1)] * padding, np.float32).T,
         )
         return [self._model.backend.factory.from_numpy(array) for array in (*columns, table)]
 
     def _choose(
         self,
         tokens: TensorLike,
-        draws: TensorLike,
-        shapes: TensorLike,
+        int_settings: TensorLike,
+        float_settings: TensorLike,
         table: TensorLike,
         wanted: TensorLike | None = None,
     ) -> TensorLike:
         batch = Batch(tokens[0], tokens[1], tokens[2], table, wanted)
         return self._model.backend.ops.sample(
             self._model.forward(self._caches, batch),
-            seeds=draws[0],
-            positions=draws[1],
-            top_k=draws[2],
-            temperature=shapes[0],
-            top_p=shapes[1],
+            seeds=int_settings[0],
+            positions=int_settings[1],
+            top_k=int_settings[2],
+            temperature=float_settings[0],
+            top_p=float_settings[1],
         )
 
 

@@ -199,7 +199,7 @@ def sample(
     history: Array | None = None,
 ) -> Array:
     def draw(at: int) -> int:
-        seed, position, heat, k, p, penalty = (
+        seed, position, row_temperature, k, p, penalty = (
             np.broadcast_to(each, len(logits))[at].item()
             for each in (seeds, positions, temperature, top_k, top_p, repetition_penalty)
         )
@@ -207,11 +207,11 @@ def sample(
         for token in set(() if history is None else history[at].tolist()) - {-1}:
             row[token] *= 1 / penalty if row[token] > 0 else penalty
         kept = _ranking(row)[: k or len(row)]
-        if heat == 0 or not math.isfinite(row[kept[0]]):
+        if row_temperature == 0 or not math.isfinite(row[kept[0]]):
             return kept[0]
-        short_of_p = np.cumsum(_shares(row[kept] / heat)) < p
+        short_of_p = np.cumsum(_shares(row[kept] / row_temperature)) < p
         kept = sorted(kept[: short_of_p.sum() + 1])
         u = (splitmix64(splitmix64(seed, 1), position + 1) >> 11) / 2**53
-        return kept[int(np.argmax(np.cumsum(_shares(row[kept] / heat)) > u))]
+        return kept[int(np.argmax(np.cumsum(_shares(row[kept] / row_temperature)) > u))]
 
     return np.array([draw(at) for at in range(len(logits))], np.int64)
