@@ -1,6 +1,5 @@
 from functools import partial
 
-import numpy as np
 import pytest
 import treadle_tiny
 
@@ -9,19 +8,8 @@ from treadle import QuantType
 from treadle_testkit import MockBackend
 from treadle_testkit.conformance import BackendConformance
 from treadle_testkit.conformance.quantized import QuantizedTests
-from treadle_testkit.helpers import initialized
 
 COMMON_FORMATS = tuple(map(QuantType.parse, ("q8_0", "q4_0", "q5_0", "q4_k", "q6_k", "q1_0")))
-
-
-@pytest.mark.parametrize("make", [partial(treadle.registry.create, "cpu"), MockBackend])
-def test_a_hidden_value_may_be_nan(make):
-    with initialized(backend := make()):
-        tensor = backend.factory.from_numpy
-        q, v = tensor([[[[0.0]]]]), tensor([[[[np.nan], [3]]]])
-        k = backend.factory.zeros_like(v)
-        assert backend.ops.attention(q, k, v, tensor([False, True])).item() == 3
-        assert backend.ops.attention(q, k, v, bias=tensor([-np.inf, 0])).item() == 3
 
 
 class OnCpu:

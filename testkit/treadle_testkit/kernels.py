@@ -108,6 +108,7 @@ def attention(
     for start in range(0, queries, _QUERY_BLOCK):
         rows = slice(start, start + _QUERY_BLOCK)
         seen = allowed[:, :, rows] & (np.arange(keys) <= last_seen[rows])
+        seen &= added[:, :, rows] != -np.inf
         scores = q[:, :, rows] @ k.mT * scale + added[:, :, rows]
         scores = np.where(seen, scores, -np.inf)
         result[:, :, rows] = mixed = (weights := softmax(scores)) @ v
@@ -175,17 +176,25 @@ def _mix(x: int) -> int:
 
 
 def _draw(
-    logits: Array, seen: Array, seed: int, position: int, heat: float, k: int, p: float, tax: float
+    logits: Array,
+    history: Array,
+    seed: int,
+    position: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    penalty: float,
 ) -> Any:
     logits = logits.astype(np.float64)
-    logits[seen] = np.where(logits[seen] > 0, logits[seen] / tax, logits[seen] * tax)
-    if not heat or not np.isfinite(logits.max()):
+    repeated = logits[history]
+    logits[history] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
+    if not temperature or not np.isfinite(logits.max()):
         return logits.argmax()
-    kept = np.argsort(-logits, kind="stable")[: k or None]
-    weights = np.exp((logits - logits.max()) / heat)
-    if p < 1:
+    kept = np.argsort(-logits, kind="stable")[: top_k or None]
+    weights = np.exp((logits - logits.max()) / temperature)
+    if top_p < 1:
         shares = weights[kept].cumsum()
-        kept = kept[: shares.searchsorted(p * shares[-1]) + 1]
+        kept = kept[: shares.searchsorted(top_p * shares[-1]) + 1]
     kept.sort()
     shares = weights[kept].cumsum()
     bits = _mix(_mix(seed + choice.GOLDEN) + choice.GOLDEN * (position + 1))

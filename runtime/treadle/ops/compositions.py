@@ -116,6 +116,37 @@ class Compositions:
         layout = strided((queries, keys), (-1, 1), DataType.BOOL)
         return self._ops.concat(flags).alias(layout, queries - 1)
 
+    def _is_not_minus_inf(self, x: _Value) -> _Value:
+        """True for NaN too. Scaled this far down, only -inf has an `exp` of 0."""
+        return self._as(DataType.BOOL, self._ops.exp(self._ops.mul(x, 1e-37)))
+
+    def _split_infinities(self, x: _Value) -> tuple[_Value, _Value, _Value]:
+        """`x` with 0 for what is not finite, 1 where it is inf, and 1 where it is -inf.
+
+        NaN counts as both, since their sum gives it back.
+        """
+        ops, not_finite = self._ops, self._as(DataType.BOOL, x - x)
+        positive, negative = (
+            ops.where(not_finite, self._wide(self._is_not_minus_inf(signed)), 0.0)
+            for signed in (x, -x)
+        )
+        return ops.where(not_finite, 0.0, x), positive, negative
+
+    def _mix_visible(
+        self, scores: _Value, finite: _Value, positive: _Value, negative: _Value
+    ) -> _Value:
+        """`softmax(scores) @ values`, where a score of -inf hides even a value that is not finite.
+
+        A plain product would give `0 * inf`, which is NaN. So the finite values are mixed alone,
+        and each infinity is then added for the queries that see one.
+        """
+        ops, visible = self._ops, self._wide(self._is_not_minus_inf(scores))
+        mixed = ops.matmul(ops.softmax(scores), finite)
+        for flags, infinity in (positive, math.inf), (negative, -math.inf):
+            sees_one = self._as(DataType.BOOL, ops.matmul(visible, flags))
+            mixed = ops.where(sees_one, mixed + infinity, mixed)
+        return mixed
+
     def attention(
         self,
         q: _Value,
@@ -129,11 +160,13 @@ class Compositions:
         ops, (batch, heads, queries, dim), (_, kv_heads, keys, _) = self._ops, q.shape, k.shape
         masks: list[_Value] = [] if mask is None else [mask]
         masks += [self._causal_mask(queries, keys)] if causal else []
+        masks += [] if bias is None else [self._is_not_minus_inf(self._wide(bias))]
         bias, *masks = (
             None if each is None else each.alias(each.layout.broadcast((*q.shape[:3], keys)))
             for each in (bias, *masks)
         )
         k, v, blocks = self._wide(k), self._wide(v), []
+        split_values = self._split_infinities(v) if masks else None
         for start in range(0, queries, _QUERY_BLOCK):
             rows = np.s_[:, :, start : start + _QUERY_BLOCK]
             block = ops.mul(self._wide(q[rows]), scale)
@@ -143,7 +176,11 @@ class Compositions:
             scores = self._shifted(scores, None if bias is None else bias[rows])
             for each in masks:
                 scores = ops.where(each[rows], scores, -math.inf)
-            mixed = ops.matmul(ops.softmax(scores).reshape((*grouped, keys)), v)
+            scores = scores.reshape((*grouped, keys))
+            if split_values is None:
+                mixed = ops.matmul(ops.softmax(scores), v)
+            else:
+                mixed = self._mix_visible(scores, *split_values)
             blocks.append(mixed.reshape(block.shape))
         return self._as(q.dtype, ops.concat(blocks, 2))
 

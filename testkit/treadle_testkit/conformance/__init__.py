@@ -11,10 +11,20 @@ import pytest
 pytest.register_assert_rewrite(
     *(
         f"{__name__}.{name}"
-        for name in ("claims", "graphs", "lifecycle", "memory", "quantized", "tensors", "values")
+        for name in (
+            "attention",
+            "claims",
+            "graphs",
+            "lifecycle",
+            "memory",
+            "quantized",
+            "tensors",
+            "values",
+        )
     )
 )
 
+from treadle_testkit.conformance.attention import AttentionTests  # noqa: E402
 from treadle_testkit.conformance.claims import ClaimTests  # noqa: E402
 from treadle_testkit.conformance.graphs import GraphTests  # noqa: E402
 from treadle_testkit.conformance.lifecycle import LifecycleTests  # noqa: E402
@@ -27,6 +37,13 @@ __all__ = ["BackendConformance"]
 
 
 class BackendConformance(
-    ClaimTests, MemoryTests, GraphTests, QuantizedTests, ValueTests, TensorTests, LifecycleTests
+    ClaimTests,
+    MemoryTests,
+    GraphTests,
+    QuantizedTests,
+    ValueTests,
+    AttentionTests,
+    TensorTests,
+    LifecycleTests,
 ):
     """Whatever a backend claims must work, and whatever it does not claim must be refused."""

@@ -98,9 +98,9 @@ class Parts(NamedTuple):
 @routine
 def _add(scores: Pointer, count: int, terms: Pointer, stride: int) -> None:
     for i in range(0, count, LANES):
-        store(
-            scores + i, load(scores + i) + gather(terms + i * stride, stride, count - i), count - i
-        )
+        term = gather(terms + i * stride, stride, count - i)
+        # A bias of -inf hides its key, even where the score is NaN or inf.
+        store(scores + i, where(term == -inf, term, load(scores + i) + term), count - i)
 
 
 @routine

@@ -84,6 +84,8 @@ def _biased(scores, scale, bias):
     if bias is not None:
         # Past 1e30 only the order of biases matters, and scaling one could overflow.
         scores += bias + tl.clamp(bias, -1e30, 1e30) * (_LOG2_E - 1)
+        # A bias of -inf hides its key, even where the score is NaN or inf.
+        scores = tl.where(bias == -INFINITY, -INFINITY, scores)
     return scores
 
 
