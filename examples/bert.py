@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, Truncation
 
-from treadle import ComputeBackend, InvalidArgumentError, TensorLike
+from treadle import ComputeBackend, InvalidArgumentError, TensorLike, Weight
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PASS_TOKENS = 768
@@ -91,7 +91,7 @@ class Bert:
         parts = self.backend.ops.split(x, [count * length for count, length in runs])
         return [part.reshape((*run, *features)) for part, run in zip(parts, runs, strict=True)]
 
-    def weight(self, name: str) -> Any:
+    def weight(self, name: str) -> Weight:
         return self.backend.weights[self.prefix + name]
 
     def look_up(self, table: str, ids: TensorLike) -> TensorLike:

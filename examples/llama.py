@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from treadle import ComputeBackend, Graph, KVCache, LoadProgress, TensorLike
+from treadle import ComputeBackend, Graph, KVCache, LoadProgress, TensorLike, Weight
 
 PAGE_SIZE = 16
 PROMPT_CHUNK = 512
@@ -140,7 +140,7 @@ class Llama:
     def _name(self, weight: str, layer: int = 0) -> str:
         return self.prefix + NAMES[weight][self.config.gguf].format(layer)
 
-    def weight(self, name: str, layer: int = 0) -> Any:
+    def weight(self, name: str, layer: int = 0) -> Weight:
         return self.backend.weights[f"{self._name(name, layer)}.weight"]
 
     def project(self, x: TensorLike, name: str, layer: int = 0) -> TensorLike:

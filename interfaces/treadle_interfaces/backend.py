@@ -3,14 +3,14 @@
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from os import PathLike
 from types import TracebackType
-from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, runtime_checkable
+from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, overload, runtime_checkable
 
 from numpy.typing import ArrayLike, NDArray
 
 from treadle_interfaces.models import BackendCapabilities, BackendStatus, MemoryInfo
 from treadle_interfaces.ops import TensorOps
 from treadle_interfaces.tensors import QuantizedTensor, TensorFactory, TensorLike
-from treadle_interfaces.values import DeviceLike, LaunchConfig, LoadProgress, QuantLike
+from treadle_interfaces.values import Device, DeviceLike, LaunchConfig, LoadProgress, QuantLike
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -30,24 +30,39 @@ class Graph(Protocol[T_co]):
     def __exit__(self, *exception: object) -> None: ...
 
 
+class Weight(TensorLike, QuantizedTensor, Protocol):
+    """A weight that was looked up by name: a `TensorLike` or a `QuantizedTensor`.
+
+    The file decides which, so a type checker accepts it as either, and ops check it as they run.
+    It has only the members of its own kind, which `isinstance(weight, QuantizedTensor)` tells.
+    """
+
+    def __getitem__(self, index: Any) -> "Weight": ...
+
+
 class WeightStore(Protocol):
     """A read-only mapping from names to weights. A name in use is an error unless `replace`."""
 
-    def __getitem__(self, name: str) -> Any:
-        """A `TensorLike` or a `QuantizedTensor`, whichever was stored."""
-
+    def __getitem__(self, name: str) -> Weight: ...
     def __iter__(self) -> Iterator[str]: ...
     def __len__(self) -> int: ...
     def __contains__(self, name: object) -> bool: ...
-    def get(self, name: str, /) -> Any: ...
+    def get(self, name: str, /) -> Weight | None: ...
     def keys(self) -> KeysView[str]: ...
-    def values(self) -> ValuesView[Any]: ...
-    def items(self) -> ItemsView[str, Any]: ...
+    def values(self) -> ValuesView[Weight]: ...
+    def items(self) -> ItemsView[str, Weight]: ...
 
+    @overload
     def put(
-        self, name: str, array: ArrayLike, quantize: QuantLike | None = None, replace: bool = False
-    ) -> Any:
-        """Copy an array in, quantized if asked, and return the stored weight."""
+        self, name: str, array: ArrayLike, quantize: None = None, replace: bool = False
+    ) -> TensorLike:
+        """Copy an array in, and return the stored weight."""
+
+    @overload
+    def put(
+        self, name: str, array: ArrayLike, quantize: QuantLike, replace: bool = False
+    ) -> QuantizedTensor:
+        """Quantize an array, and return the stored weight."""
 
     def put_quantized(
         self,
@@ -102,7 +117,10 @@ class KernelManager(Protocol):
 
 @runtime_checkable
 class ComputeBackend(Protocol):
-    """Drives one device. Everything that only describes it works before `initialize`."""
+    """Drives one device. Everything that only describes it works before `initialize`.
+
+    A job that waits for an async method of its own backend gets `DeadlockError`.
+    """
 
     @property
     def name(self) -> str: ...
@@ -110,6 +128,10 @@ class ComputeBackend(Protocol):
     def version(self) -> str: ...
     @property
     def is_accelerated(self) -> bool: ...
+    @property
+    def device(self) -> Device:
+        """The device that it drives, or that `initialize()` would open."""
+
     @property
     def device_name(self) -> str: ...
     @property
@@ -142,7 +164,8 @@ class ComputeBackend(Protocol):
         """Call `fn` on the backend's own thread, after earlier jobs, and wait for its results.
 
         Cancelling stops the job at its next op, and on the CPU within a long op too. The await
-        returns once nothing touches the job's buffers any more.
+        returns once nothing touches the job's buffers any more. If `fn` raises something that is
+        not an `Exception`, as `sys.exit` does, this raises `JobAbortedError`.
         """
 
     async def capture(self, fn: Callable[..., T], /, *args: TensorLike) -> Graph[T]:

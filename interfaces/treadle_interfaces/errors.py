@@ -49,6 +49,14 @@ class JobCancelledError(TreadleError, RuntimeError):
     """A job was stopped. Callers see this when `shutdown` stops a job that they await."""
 
 
+class JobAbortedError(TreadleError, RuntimeError):
+    """A job raised what would have ended the event loop, such as `SystemExit`, or its task."""
+
+
+class DeadlockError(TreadleError, RuntimeError):
+    """A job waited for a call that cannot start until the job ends. The call changed nothing."""
+
+
 class GraphError(TreadleError, RuntimeError):
     """The call cannot be recorded in a graph, or the graph is closed."""
 

@@ -9,10 +9,13 @@ import threading
 
 import anyio
 import anyio.to_thread
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import treadle
 from treadle_testkit import MockBackend
+from treadle_testkit.conformance.lifecycle import block_on
 
 on_both_loops = pytest.mark.anyio
 
@@ -112,6 +115,79 @@ async def test_one_instance_drives_one_device():
         with pytest.raises(treadle.DeviceError, match="drives cuda:1"):
             await backend.initialize("cuda:0")
         assert backend.status().is_ready
+        assert backend.device == "cuda:1"
+
+
+@on_both_loops
+async def test_a_job_may_await_another_backend_but_not_return_through_it():
+    async with MockBackend() as first, MockBackend() as second:
+        assert await first.run(block_on, second.run, abs, -1) == 1
+        with pytest.raises(treadle.DeadlockError):
+            await first.run(block_on, second.run, block_on, first.run, list)
+
+
+@pytest.fixture
+def weight_file(tmp_path):
+    save_file({"w": np.ones(4, np.float32)}, tmp_path / "w.safetensors")
+    return tmp_path / "w.safetensors"
+
+
+@on_both_loops
+@pytest.mark.parametrize("method", ["load", "initialize", "shutdown"])
+async def test_a_progress_callback_cannot_wait_for_its_own_load(mock_backend, weight_file, method):
+    call = {
+        "load": lambda: mock_backend.weights.load(weight_file, "again."),
+        "initialize": mock_backend.initialize,
+        "shutdown": mock_backend.shutdown,
+    }[method]
+    with pytest.raises(treadle.DeadlockError, match=f"{method}: "):
+        await mock_backend.weights.load(weight_file, progress=lambda _: block_on(call))
+    assert mock_backend.status().is_ready
+    await mock_backend.weights.load(
+        weight_file, progress=lambda _: block_on(mock_backend.synchronize)
+    )
+    assert list(mock_backend.weights) == ["w"]
+
+
+@on_both_loops
+async def test_a_progress_callback_that_exits_fails_only_its_load(mock_backend, weight_file):
+    with pytest.raises(treadle.JobAbortedError, match="SystemExit"):
+        await mock_backend.weights.load(weight_file, progress=sys.exit)
+    assert not mock_backend.weights
+
+
+@pytest.mark.asyncio
+async def test_a_job_that_blocks_on_a_task_is_refused(mock_backend):
+    loop = asyncio.get_running_loop()
+
+    def job():
+        asyncio.run_coroutine_threadsafe(mock_backend.shutdown(), loop).result(30)
+
+    with pytest.raises(treadle.DeadlockError):
+        await mock_backend.run(job)
+    assert mock_backend.status().is_ready
+
+
+@pytest.mark.asyncio
+@pytest.mark.parametrize("asks_while_the_job_runs", [True, False])
+async def test_a_task_that_outlives_its_job_may_run_jobs(mock_backend, asks_while_the_job_runs):
+    loop, may_ask, has_asked = asyncio.get_running_loop(), asyncio.Event(), threading.Event()
+
+    async def follow_up():
+        if not asks_while_the_job_runs:
+            await may_ask.wait()
+        loop.call_soon(has_asked.set)
+        return await mock_backend.run(abs, -7)
+
+    def job():
+        future = asyncio.run_coroutine_threadsafe(follow_up(), loop)
+        while asks_while_the_job_runs and not has_asked.is_set():
+            mock_backend.factory.ones(1)
+        return future
+
+    future = await mock_backend.run(job)
+    may_ask.set()
+    assert await asyncio.wrap_future(future) == 7
 
 
 @on_both_loops

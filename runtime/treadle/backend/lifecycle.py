@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Self, TypeVar, TypeVarTuple, cast
 
+import anyio
+
 from treadle.backend.capture import Graph
 from treadle.backend.dispatch import Dispatcher
 from treadle.backend.factory import Factory
-from treadle.core.jobs import Worker, current
+from treadle.core.jobs import Request, Worker, current, refuse_deadlock
 from treadle.engine import Engine
 from treadle.ops import bind_ops
 from treadle.weights.store import Store
@@ -51,7 +53,7 @@ class Backend:
         self.engine = engine
         self.dispatcher = Dispatcher(engine, memory_limit)
         self._worker = Worker(f"treadle-{engine.name}")
-        self._loader = Worker(f"treadle-{engine.name}-loader")
+        self._loader = Worker(f"treadle-{engine.name}-loader", "load")
         self._graphs: weakref.WeakSet[Graph[Any]] = weakref.WeakSet()
         self._engine_open = False
         self._claims: set[object] = set()
@@ -60,6 +62,8 @@ class Backend:
         self.ops = cast(TensorOps, bind_ops(self.dispatcher.apply))
         self.weights: WeightStore = Store(self.dispatcher, self._loader)
         self.memory: MemoryManager = self.dispatcher.pool
+        self.kept: dict[str, Any] = {}
+        """What jobs keep beside the backend until `shutdown`, through `treadle.serving.kept`."""
         weakref.finalize(self, self._worker.linger, False)
 
     @property
@@ -73,6 +77,10 @@ class Backend:
     @property
     def is_accelerated(self) -> bool:
         return self.engine.device.kind != "cpu"
+
+    @property
+    def device(self) -> Device:
+        return self.engine.device
 
     @property
     def device_name(self) -> str:
@@ -118,6 +126,7 @@ class Backend:
 
     async def initialize(self, device: DeviceLike | None = None) -> None:
         wanted = None if device is None else Device(device)
+        await refuse_deadlock("initialize", self._is_own_job)
         claim = object()
         self._claims.add(claim)
         try:
@@ -130,6 +139,9 @@ class Backend:
             raise
         self._claims.add(_SUCCEEDED)
         self._claims.discard(claim)
+
+    def _is_own_job(self, job: Request) -> bool:
+        return self._worker.is_running(job) or self._loader.is_running(job)
 
     def _open(self, device: Device | None) -> None:
         state, engine = self.dispatcher, self.engine
@@ -177,6 +189,8 @@ class Backend:
             self.engine.close()
 
     async def shutdown(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await refuse_deadlock("shutdown", self._is_own_job)
         self._claims.discard(_SUCCEEDED)
         self.dispatcher.ready = False
         self._worker.cancel_all()
@@ -184,6 +198,7 @@ class Backend:
 
         def close() -> None:
             self._loader.wait_idle()
+            self.kept.clear()
             self._close()
 
         await self._worker.call(close, cancellable=False)
@@ -194,6 +209,7 @@ class Backend:
 
     async def capture(self, fn: Callable[..., T], /, *args: TensorLike) -> Graph[T]:
         self._check_job("capture", fn)
+        await refuse_deadlock("capture", self._worker.is_running)
 
         def record() -> Graph[T]:
             graph = Graph(self.dispatcher, fn, args)
@@ -204,6 +220,7 @@ class Backend:
 
     async def synchronize(self) -> None:
         self.dispatcher.require_ready("synchronize")
+        await refuse_deadlock("synchronize", self._worker.is_running)
         await self.run(lambda: None)
 
     def _check_job(self, what: str, fn: object) -> None:
@@ -219,7 +236,7 @@ class Backend:
                 return fn(*args)
             finally:
                 self.engine.synchronize()
-        except Exception as error:
+        except BaseException as error:
             if not isinstance(error, JobCancelledError):
                 self.dispatcher.note(error)
             raise

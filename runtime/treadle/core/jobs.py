@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import contextvars
 import ctypes
+import sys
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
 
 from treadle.core.process import Resident
-from treadle_interfaces import JobCancelledError
+from treadle_interfaces import DeadlockError, JobAbortedError, JobCancelledError
 
 T = TypeVar("T")
 
 _EXIT_GRACE_SECONDS = 10
+_BLOCKED_SECONDS = 1.0
+"""A job whose thread stands still for this long is taken to be waiting for the task it started."""
+_POLL_SECONDS = 0.01
 
 
 class Job:
@@ -52,7 +57,7 @@ class _Current(threading.local):
 current = _Current()
 
 
-class _Request(Job):
+class Request(Job):
     """A job and the task that awaits it."""
 
     def __init__(self, fn: Callable[[], Any], cancellable: bool) -> None:
@@ -62,6 +67,8 @@ class _Request(Job):
         self.context = contextvars.copy_context()
         self.result: Any = None
         self.error: BaseException | None = None
+        self.thread_id: int | None = None
+        """Set while it runs."""
         self.ending_thread: threading.Thread | None = None
         self.done = anyio.Event()
         # AnyIO's own way back into the loop would make the worker wait for the loop.
@@ -69,14 +76,27 @@ class _Request(Job):
         self._soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
 
     def execute(self) -> None:
-        fn, self.fn = self.fn, None
-        assert fn is not None
+        self.thread_id = threading.get_ident()
         try:
-            self.checkpoint()
-            self.result = self.context.run(fn)
-        except BaseException as error:
+            self.result = self.context.run(self._call)
+        except Exception as error:
             _release_frames(error)
             self.error = error
+        except BaseException as error:
+            _release_frames(error)
+            self.error = aborted("the job", error)
+        self.thread_id = None
+
+    def _call(self) -> Any:
+        fn, self.fn = self.fn, None
+        assert fn is not None
+        self.checkpoint()
+        still_running = [job for job in _enclosing.get() if job.thread_id is not None]
+        token = _enclosing.set((*still_running, self))
+        try:
+            return fn()
+        finally:
+            _enclosing.reset(token)  # Or the request and its context would hold each other.
 
     def announce(self) -> None:
         with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
@@ -91,6 +111,51 @@ class _Request(Job):
             return self.result
         finally:
             self.result = self.error = None
+
+
+_enclosing = contextvars.ContextVar[tuple[Request, ...]]("treadle_enclosing_jobs", default=())
+"""The jobs that led to the present code. Tasks and jobs that a job starts inherit this."""
+
+
+async def refuse_deadlock(what: str, is_in_the_way: Callable[[Request], bool]) -> None:
+    """Raise `DeadlockError` if the caller comes from a job that it must wait for, and vice versa.
+
+    A task that a job merely started is held here until that job has ended.
+    """
+    for job in _enclosing.get():
+        if is_in_the_way(job) and await _waits_for_caller(job):
+            raise DeadlockError(
+                f"{what}: this call comes from inside a job or a progress callback, and cannot "
+                "start until that has returned. Call ops and functions directly there, or await "
+                "this afterwards"
+            )
+
+
+async def _waits_for_caller(job: Request) -> bool:
+    """Python cannot tell what a thread waits for, so watch whether the job ends or stands still."""
+    if job.thread_id == threading.get_ident():
+        return True
+    last_position, last_moved = None, anyio.current_time()
+    while (position := _position(job)) is not None:
+        if position != last_position:
+            last_position, last_moved = position, anyio.current_time()
+        elif anyio.current_time() - last_moved > _BLOCKED_SECONDS:
+            return True
+        await anyio.sleep(_POLL_SECONDS)
+    return False
+
+
+def _position(job: Request) -> tuple[FrameType, int] | None:
+    """The call and the instruction that a job has reached, or None once it has ended."""
+    frame = None if job.thread_id is None else sys._current_frames().get(job.thread_id)
+    return None if frame is None else (frame, frame.f_lasti)
+
+
+def aborted(what: str, cause: BaseException) -> JobAbortedError:
+    """An ordinary error in place of one, such as `SystemExit`, that would end an event loop."""
+    error = JobAbortedError(f"{what} raised {cause!r}. To fail, raise an Exception instead")
+    error.__cause__ = cause
+    return error
 
 
 def _release_frames(error: BaseException | None) -> None:
@@ -108,17 +173,20 @@ def _release_frames(error: BaseException | None) -> None:
 
 
 class Worker(Resident):
-    """Runs jobs one at a time, in order. Its thread ends with the last job unless it lingers."""
+    """Runs jobs one at a time, in order. Its thread ends with the last job unless it lingers.
 
-    def __init__(self, name: str) -> None:
+    `name` is its thread's, and `what` is the user's name for a call, as errors give it.
+    """
+
+    def __init__(self, name: str, what: str = "run") -> None:
         super().__init__()
-        self._name, self._lingering = name, False
+        self._name, self._what, self._lingering = name, what, False
         self.after_fork()
 
     def after_fork(self) -> None:
         self._changed = threading.Condition()
-        self._queue: deque[_Request] = deque()
-        self._running: _Request | None = None
+        self._queue: deque[Request] = deque()
+        self._running: Request | None = None
         self._thread: threading.Thread | None = None
 
     def at_exit(self) -> None:
@@ -134,6 +202,9 @@ class Worker(Resident):
     @property
     def running(self) -> int:
         return int(self._running is not None)
+
+    def is_running(self, job: Request) -> bool:
+        return job is self._running
 
     def linger(self, lingering: bool) -> None:
         with self._changed:
@@ -152,9 +223,10 @@ class Worker(Resident):
 
     async def call(self, fn: Callable[[], T], cancellable: bool = True) -> T:
         """Await `fn()`. Even when cancelled, this returns only once `fn` is not running."""
+        await refuse_deadlock(self._what, self.is_running)
         if cancellable:
             await anyio.lowlevel.checkpoint_if_cancelled()
-        request = _Request(fn, cancellable)
+        request = Request(fn, cancellable)
         self._submit(request)
         try:
             with anyio.CancelScope(shield=not cancellable):
@@ -171,7 +243,7 @@ class Worker(Resident):
         result: T = request.outcome()
         return result
 
-    def _submit(self, request: _Request) -> None:
+    def _submit(self, request: Request) -> None:
         with self._changed:
             if self._thread is None:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
@@ -180,7 +252,7 @@ class Worker(Resident):
             self._queue.append(request)
             self._changed.notify_all()
 
-    def _withdraw(self, request: _Request) -> bool:
+    def _withdraw(self, request: Request) -> bool:
         """Cancel a request, and say whether it had yet to start."""
         request.cancel()
         with self._changed, suppress(ValueError):

@@ -84,6 +84,9 @@ class LocalWorker(Worker):
 
 
 def kept(backend: ComputeBackend) -> dict[str, Any]:
-    """A place beside a backend for what outlasts one job, such as a model, a cache or a graph."""
-    objects: dict[str, Any] = vars(backend).setdefault("_kept", {})
+    """A place beside a backend for what outlasts one job, such as a model, a cache or a graph.
+
+    `backend.shutdown` empties it.
+    """
+    objects: dict[str, Any] = vars(backend).setdefault("kept", {})
     return objects

@@ -1,19 +1,26 @@
 """Initializing, running, cancelling and shutting down, on each event loop."""
 
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import anyio
+import anyio.from_thread
+import anyio.lowlevel
 import anyio.to_thread
 import pytest
 
 from treadle.registry import BackendFactory
+from treadle.serving import kept
 from treadle_interfaces import (
     BackendUnavailableError,
     ComputeBackend,
+    DeadlockError,
     DeviceError,
+    JobAbortedError,
     JobCancelledError,
     NotInitializedError,
 )
@@ -22,6 +29,22 @@ from treadle_testkit.conformance.base import PATIENCE, Suite, on_each_loop
 
 async def until(event: threading.Event) -> None:
     assert await anyio.to_thread.run_sync(event.wait, PATIENCE), "the job never started"
+
+
+async def within_patience(call: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    """So that a deadlock fails its test."""
+    with anyio.fail_after(PATIENCE):
+        return await call(*args)
+
+
+def block_on(call: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    """Await `call(*args)` from inside a job, on an event loop of the job's own."""
+    with suppress(ImportError):
+        import sniffio
+
+        # The job has its caller's context, in which a loop is already running.
+        sniffio.current_async_library_cvar.set(None)
+    return anyio.run(within_patience, call, *args)
 
 
 class Endless:
@@ -56,6 +79,7 @@ class LifecycleTests(Suite):
         devices = backend.capabilities().supported_devices
         assert backend.device_count() == len(devices) >= 1
         assert all(map(backend.supports_device, devices))
+        assert backend.device in devices
         assert not backend.supports_device("cuda:99")
         assert backend.is_accelerated == (devices[0].kind != "cpu")
 
@@ -76,7 +100,7 @@ class LifecycleTests(Suite):
                 x = backend.factory.ones(2)
                 status = backend.status()
                 assert (status.is_initialized, status.is_ready) == (True, True)
-                assert status.active_devices == (x.device,)
+                assert status.active_devices == (x.device,) == (backend.device,)
                 assert (x + x).tolist() == [2, 2]
             with pytest.raises(NotInitializedError):
                 backend.ops.add(x, x)
@@ -134,6 +158,58 @@ class LifecycleTests(Suite):
             assert "ZeroDivisionError" in str(backend.status().last_error)
             assert backend.status().is_ready
             assert (await backend.run(backend.factory.ones, 2)).tolist() == [1, 1]
+
+    @on_each_loop
+    async def test_a_job_that_exits_leaves_the_loop_running(
+        self, backend_factory: BackendFactory
+    ) -> None:
+        def leave(kind: type[BaseException]) -> None:
+            raise kind(3)
+
+        async with backend_factory() as backend:
+            for kind in SystemExit, KeyboardInterrupt, GeneratorExit:
+                with pytest.raises(BaseException, match="3") as caught:
+                    await backend.run(leave, kind)
+                assert caught.type is JobAbortedError
+                assert isinstance(caught.value.__cause__, kind)
+                assert kind.__name__ in str(backend.status().last_error)
+            assert (await backend.run(backend.factory.ones, 2)).tolist() == [1, 1]
+
+    @on_each_loop
+    async def test_a_job_that_awaits_its_own_backend_is_refused(
+        self, backend_factory: BackendFactory
+    ) -> None:
+        async with backend_factory() as backend:
+            for method in "run", "capture", "synchronize", "initialize", "shutdown":
+                args = [list] if method in ("run", "capture") else []
+                with pytest.raises(DeadlockError, match=f"{method}: .* directly"):
+                    await backend.run(block_on, getattr(backend, method), *args)
+            assert (await backend.run(backend.factory.ones, 2)).tolist() == [1, 1]
+
+    @on_each_loop
+    async def test_a_job_that_reaches_its_backend_through_the_loop_is_refused(
+        self, backend_factory: BackendFactory
+    ) -> None:
+        loop = anyio.lowlevel.current_token()
+
+        def job() -> None:
+            anyio.from_thread.run(within_patience, backend.run, list, token=loop)
+
+        async with backend_factory() as backend:
+            with pytest.raises(DeadlockError):
+                await backend.run(job)
+
+    @on_each_loop
+    async def test_shutdown_frees_what_jobs_kept(self, backend_factory: BackendFactory) -> None:
+        backend = backend_factory()
+        kept(backend)["early"] = "kept before initialize"
+        async with backend:
+            kept(backend)["model"] = model = Endless(backend)
+            kept(backend)["cache"] = backend.factory.ones(1024)
+            alive = weakref.ref(model)
+            del model
+            assert "early" in kept(backend)
+        assert (kept(backend), alive(), backend.memory.info().used) == ({}, None, 0)
 
     @on_each_loop
     async def test_cancelling_stops_a_job_before_the_await_returns(
