@@ -133,6 +133,33 @@ async def test_a_download_cut_short_gives_both_sizes_and_changes_nothing(backend
 
 
 @pytest.mark.asyncio
+@pytest.mark.parametrize("write", [write_gguf, write_safetensors])
+async def test_a_restarted_download_is_refused_wherever_it_stopped(backend, tmp_path, write):
+    path = write(tmp_path / "m", {"a": A, "b": A[0, :3]})
+    whole = path.read_bytes()
+    for stopped_at in range(1, len(whole) + 1):
+        path.write_bytes(whole[:stopped_at] + whole)
+        with pytest.raises(WeightFileError):
+            inspect(path)
+    path.write_bytes(whole[: len(whole) // 2] + whole)
+    with pytest.raises(WeightFileError, match=f"accounts for {len(whole):,}.*download it again"):
+        await backend.weights.load(path)
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_restarted_download_of_one_shard_is_named(tmp_path, kind):
+    if kind == "gguf":
+        write_gguf(tmp_path / "model.gguf", {"a": A, "b": A}, split_max_tensors=1)
+    else:
+        write_sharded(tmp_path, [{"a": A}, {"b": A}])
+    shard = tmp_path / f"model-00002-of-00002.{kind}"
+    whole = shard.read_bytes()
+    shard.write_bytes(whole[: len(whole) // 2] + whole)
+    with pytest.raises(WeightFileError, match=f"{shard.name}: .* header accounts for"):
+        inspect(tmp_path)
+
+
+@pytest.mark.asyncio
 @pytest.mark.parametrize("values", [np.array([2**63], np.uint64), np.array([1e300])])
 async def test_a_value_that_no_tensor_can_hold_is_refused(backend, tmp_path, values):
     with pytest.raises(WeightFileError, match="'w' holds a value that is too large"):

@@ -92,6 +92,15 @@ async def test_gguf_tensors_load_row_major_at_any_alignment(backend, tmp_path, a
     assert_holds(backend, **kept, bfloat16=bfloat16, vector=vector, int16=int16, float64=A)
 
 
+@pytest.mark.parametrize("tensors", [{}, {"a": A}, {"a": A, "empty": A[:0]}], ids=len)
+def test_a_gguf_may_end_with_or_without_its_padding(tmp_path, tensors):
+    path = write_gguf(tmp_path / "m", tensors, lambda writer: writer.add_custom_alignment(4096))
+    assert path.stat().st_size % 4096 == 0
+    assert list(inspect(path).tensors) == list(tensors)
+    path.write_bytes(path.read_bytes()[:-2000])
+    assert list(inspect(path).tensors) == list(tensors)
+
+
 @pytest.mark.asyncio
 @pytest.mark.parametrize(("version", "size"), [(1, "I"), (2, "Q"), (3, "Q")])
 async def test_every_gguf_version_loads(backend, tmp_path, version, size):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.core.layout import Shape, dense
+from treadle.core.sizes import aligned
 from treadle.weights import types
 from treadle_interfaces import DataType, MissingFileError, ShapeError, WeightFileError
 
@@ -82,15 +83,23 @@ class File:
             raise self.error(f"tensor {name!r}: {error}") from None
         return Entry(name, shape, kind, self, offset, row * prod(shape[:-1]))
 
-    def check_extents(self, entries: list["Entry"]) -> None:
-        """Tensors lie apart and within the file, which so bounds the memory that they take."""
-        end, previous = 0, ""
+    def check_extents(self, entries: list["Entry"], header_end: int, alignment: int = 1) -> None:
+        """Tensors lie apart and within the file, which so bounds the memory that they take.
+
+        Only padding, up to a multiple of `alignment`, may follow the last one.
+        """
+        end, previous = header_end, ""
         for entry in sorted(entries, key=lambda entry: entry.offset):
             if entry.nbytes:
                 if entry.offset < end:
                     raise self.error(f"tensors {previous!r} and {entry.name!r} overlap")
                 end, previous = entry.offset + entry.nbytes, entry.name
         self.require_size(end, "its tensors")
+        if self.size > (padded_end := aligned(end, alignment)):
+            raise self.error(
+                f"the file has {self.size:,} bytes, but its header accounts for {padded_end:,}. "
+                "A download may have restarted partway: delete the file, and download it again"
+            )
 
 
 class Entry(NamedTuple):

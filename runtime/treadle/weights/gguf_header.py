@@ -84,7 +84,7 @@ class _Parser:
             raise file.error(f"general.alignment must be a positive integer, not {alignment!r:.40}")
         start = aligned(self._at, alignment)
         entries = [file.entry(name, shape, kind, start + at) for name, shape, kind, at in tensors]
-        file.check_extents(entries)
+        file.check_extents(entries, self._at, alignment)
         return Header(entries, metadata)
 
     def _preamble(self) -> None:

@@ -20,7 +20,7 @@ def read(file: File) -> Header:
         raise file.error(f"__metadata__ must be a JSON object, not {metadata!r:.80}")
     file.require_within(len(tensors), MAX_TENSORS, "tensors")
     entries = [_entry(file, name, fields, 8 + length) for name, fields in tensors.items()]
-    file.check_extents(entries)
+    file.check_extents(entries, 8 + length)
     return Header(sorted(entries, key=lambda entry: entry.offset), metadata)
 
 
