@@ -126,8 +126,8 @@ async def test_select_gives_the_device_that_was_asked_for():
 @pytest.mark.anyio
 async def test_select_explains_why_nothing_fits():
     with pytest.raises(BackendUnavailableError) as caught:
-        await registry.select(BackendRequirements(accelerated=True, ops=["fft"]))
-    assert "cpu: needs an accelerator, has cpu; lacks op fft" in str(caught.value)
+        await registry.select(BackendRequirements(accelerated=True, features=["custom_kernels"]))
+    assert "cpu: needs an accelerator, has cpu; lacks feature custom_kernels" in str(caught.value)
     assert "cuda: no driver" in str(caught.value)
 
 

@@ -1,9 +1,11 @@
 """What a backend can do, what a job needs, and how a backend is doing. All are frozen."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -14,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from treadle_interfaces.ops import TensorOps
 from treadle_interfaces.values import (
     DataType,
     Device,
@@ -44,6 +47,18 @@ IMPLIED_FLAGS: tuple[tuple[str, str, frozenset[Any]], ...] = (
 )
 """Each flag, the set that says the same thing, and the members that it stands for."""
 
+_OPS = sorted(name for name in vars(TensorOps) if not name.startswith("_"))
+
+
+def _check_op(name: str) -> str:
+    """A misspelt op would otherwise pass for one that every backend lacks."""
+    if name in _OPS:
+        return name
+    nearest = get_close_matches(name.lower(), _OPS, n=1)
+    cure = f"Did you mean {nearest[0]!r}?" if nearest else f"Use one of: {', '.join(_OPS)}"
+    raise ValueError(f"there is no op {name!r}. {cure}")
+
+
 _AS_TEXT = PlainSerializer(str, return_type=str, when_used="json")
 _DataType = Annotated[DataType, BeforeValidator(DataType.parse)]
 _Device = Annotated[Device, PlainValidator(Device, json_schema_input_type=str), _AS_TEXT]
@@ -51,10 +66,17 @@ _QuantType = Annotated[
     QuantType, PlainValidator(QuantType.parse, json_schema_input_type=str), _AS_TEXT
 ]
 _Feature = Annotated[Feature, BeforeValidator(lambda name: str(name).removeprefix("supports_"))]
+_Op = Annotated[str, AfterValidator(_check_op)]
 
 
 class _Model(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """As pydantic's, except that `update` is checked and converted as the constructor would."""
+        unchecked = super().model_copy(update=update, deep=deep)
+        fields = {name: vars(unchecked)[name] for name in unchecked.model_fields_set}
+        return self.model_validate(fields)
 
 
 class BackendRequirements(_Model):
@@ -64,7 +86,7 @@ class BackendRequirements(_Model):
     accelerated: bool | None = None
     dtypes: frozenset[_DataType] = frozenset()
     quant_types: frozenset[_QuantType] = frozenset()
-    ops: frozenset[str] = frozenset()
+    ops: frozenset[_Op] = frozenset()
     features: frozenset[_Feature] = frozenset()
     batch_size: PositiveInt | None = None
     sequence_length: PositiveInt | None = None
@@ -120,6 +142,16 @@ class BackendCapabilities(_Model):
         for flag, name, members in IMPLIED_FLAGS:
             object.__setattr__(self, flag, getattr(self, flag) and members <= getattr(self, name))
         return self
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """The flags in `IMPLIED_FLAGS` follow the new dtypes and ops, whether added or removed."""
+        # A flag that is false for want of its members starts over from its default.
+        reset = {
+            flag: True
+            for flag, name, members in IMPLIED_FLAGS
+            if not members <= getattr(self, name)
+        }
+        return super().model_copy(update={**reset, **(update or {})}, deep=deep)
 
     def unmet(self, requirements: BackendRequirements) -> list[str]:
         """Every way in which this backend falls short. An empty list means that it fits."""

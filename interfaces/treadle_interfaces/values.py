@@ -12,7 +12,10 @@ from treadle_interfaces.errors import DeviceError, DTypeError, InvalidArgumentEr
 
 
 class DataType(StrEnum):
-    """An element type. `DataType("Float32")` and `DataType(np.float32)` both give `FLOAT32`."""
+    """An element type. `DataType("Float32")` and `DataType(np.float32)` both give `FLOAT32`.
+
+    It equals its name and its NumPy type, but hashes as its name alone.
+    """
 
     itemsize: int
     is_float: bool
@@ -48,6 +51,17 @@ class DataType(StrEnum):
     def _missing_(cls, value: Any) -> "DataType":
         return cls.parse(value)
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, type):
+            try:
+                other = np.dtype(other).name
+            except TypeError:  # An abstract type, such as `np.floating`.
+                return False
+        return str.__eq__(self, other)
+
+    __ne__ = object.__ne__  # The opposite of `__eq__`, which `str.__ne__` would not consult.
+    __hash__ = str.__hash__
+
     @property
     def numpy(self) -> np.dtype[Any]:
         """The NumPy dtype with the same bits."""
@@ -60,7 +74,10 @@ class DataType(StrEnum):
 
 
 class QuantType(IntEnum):
-    """A block format for weights, with GGML's name and id."""
+    """A block format for weights, with GGML's name and id.
+
+    It equals its id and its name in any letter case, but hashes as its id alone.
+    """
 
     Q4_0 = 2
     Q4_1 = 3
@@ -100,6 +117,14 @@ class QuantType(IntEnum):
             return cls[value.upper()]
         names = ", ".join(member.name for member in cls)
         raise InvalidArgumentError(f"{value!r} is not a quantized type. Use one of: {names}")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return QuantType.__members__.get(other.upper()) is self
+        return int.__eq__(self, other)
+
+    __ne__ = object.__ne__
+    __hash__ = int.__hash__
 
     def __str__(self) -> str:
         return self.name

@@ -28,6 +28,23 @@ def test_value_types_refuse_the_rest(kind, value):
         kind(value)
 
 
+@pytest.mark.parametrize("dtype", DataType)
+def test_a_dtype_equals_its_name_and_its_numpy_type_and_no_other(dtype):
+    for other in DataType:
+        for spelling in other, other.value, other.numpy, other.numpy.type:
+            assert (dtype == spelling) is (spelling == dtype) is (dtype is other)
+            assert (dtype != spelling) is (spelling != dtype) is (dtype is not other)
+    assert dtype not in (np.float64, float, object, None, 4)
+    assert {dtype.value: 1}[dtype] == {dtype: 1}[dtype.value] == 1
+
+
+def test_a_quantized_type_equals_its_name_and_its_id():
+    for spelling in "q8_0", "Q8_0", 8:
+        assert (spelling == QuantType.Q8_0, spelling != QuantType.Q8_0) == (True, False)
+        assert (spelling == QuantType.Q4_0, spelling != QuantType.Q4_0) == (False, True)
+    assert {8: 1}[QuantType.Q8_0] == 1
+
+
 def test_a_launch_covers_every_element():
     assert LaunchConfig.for_n_elements(1024) == LaunchConfig((4, 1, 1), (256, 1, 1))
     assert LaunchConfig.for_n_elements(1025).grid_dim == (5, 1, 1)
@@ -42,14 +59,43 @@ def test_a_flag_is_never_true_without_its_dtype():
     assert can == can.model_validate_json(can.model_dump_json(exclude_defaults=True))
 
 
+def test_flags_follow_the_dtypes_and_ops_of_a_copy():
+    can = MockBackend().capabilities()
+    fewer = can.model_copy(update={"supported_dtypes": can.supported_dtypes - {"bfloat16"}})
+    assert (fewer.supports_bf16, fewer.supports_fp16) == (False, True)
+    assert not fewer.model_copy(update={"supports_bf16": True}).supports_bf16
+    assert fewer.model_copy(update={"supported_dtypes": can.supported_dtypes}) == can
+    assert not can.model_copy(update={"supported_ops": ["add"]}).supports_paged_attention
+    turned_off = can.model_copy(update={"supports_int8": False})
+    assert not turned_off.model_copy(update={"total_memory": 1}).supports_int8
+
+
+def test_a_copy_is_checked_as_a_new_model_is():
+    assert BackendRequirements().model_copy(update={"memory": "1KiB"}).memory == 1024
+    for update in {"ops": ["softmx"]}, {"devise": "cpu"}:
+        with pytest.raises(pydantic.ValidationError):
+            BackendRequirements().model_copy(update=update)
+
+
+@pytest.mark.parametrize(
+    ("name", "cure"),
+    [("softmx", "mean 'softmax'"), ("RMSNorm", "mean 'rms_norm'"), ("fft", "one of: abs, add")],
+)
+def test_an_unknown_op_is_refused_with_the_nearest_name(name, cure):
+    with pytest.raises(pydantic.ValidationError, match=cure):
+        BackendRequirements(ops=["add", name])
+    assert BackendRequirements(ops=list(PUBLIC)).ops == set(PUBLIC)
+
+
 def test_unmet_lists_every_shortfall():
     limits = {"supported_quant_types": [], "max_batch_size": 8, "max_sequence_length": 64}
+    limits["supports_paged_attention"] = False
     can = MockBackend(gpu="t4", memory_limit=1000, capabilities=limits).capabilities()
     need = BackendRequirements(
         device="cuda:1",
         dtypes=[np.float16, "BFloat16"],
         quant_types=["q4_k"],
-        ops=["linear", "fft"],
+        ops=["linear", "write_kv"],
         features=["graphs", "supports_tensor_parallelism"],
         batch_size=9,
         sequence_length=64,
@@ -59,7 +105,7 @@ def test_unmet_lists_every_shortfall():
         "needs device cuda:1, has cuda:0",
         "lacks dtype bfloat16",
         "lacks quantized type Q4_K",
-        "lacks op fft",
+        "lacks op write_kv",
         "lacks feature tensor_parallelism",
         "needs a batch size of 9, allows 8",
         "needs 1024 bytes of memory, allows 1000",
