@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from treadle import QuantType, ShapeError, quant
+from treadle import DTypeError, QuantType, ShapeError, quant
 
 UNKNOWN_TO_GGUF = {QuantType.Q1_0, QuantType.Q2_0}
 KNOWN_TO_GGUF = [qtype for qtype in QuantType if qtype not in UNKNOWN_TO_GGUF]
@@ -22,6 +22,23 @@ def test_any_bytes_decode_exactly_as_the_gguf_package_does(qtype):
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(raw, gguf.GGMLQuantizationType[qtype.name])
     np.testing.assert_array_equal(quant.dequantize(raw, qtype), expected.reshape(-1), strict=True)
+
+
+@pytest.mark.parametrize("container", [bytes, bytearray, memoryview, np.asarray])
+@pytest.mark.parametrize("qtype", ["q8_0", "Q8_0", 8, QuantType.Q8_0], ids=repr)
+def test_blocks_and_formats_may_be_given_in_any_form(container, qtype):
+    raw = container(block(0.5, bytes(range(32))))
+    assert quant.dequantize(raw, qtype).tolist() == [code / 2 for code in range(32)]
+    assert quant.dequantize(raw[:0], qtype).tolist() == []
+    assert quant.row_nbytes(qtype, 64) == 68
+
+
+def test_what_is_not_whole_blocks_is_refused():
+    with pytest.raises(ShapeError, match="35 bytes are not whole Q8_0 blocks"):
+        quant.dequantize(bytes(35), "q8_0")
+    for data in np.ones(34, np.float32), "text":
+        with pytest.raises(DTypeError, match="expected bytes"):
+            quant.dequantize(data, "q8_0")
 
 
 def test_q1_0_is_a_scale_and_then_signs_lowest_first():

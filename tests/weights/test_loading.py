@@ -211,6 +211,10 @@ async def test_nan_in_a_tensor_to_quantize_names_it(backend, tmp_path):
     [
         ({"path": 3}, "expected the path"),
         ({"path": "a\0b"}, "expected the path"),
+        ({"prefix": "q8_0"}, "Did you mean quantize='q8_0'"),
+        ({"prefix": "Q4_K_M"}, "Did you mean quantize="),
+        ({"prefix": "float16"}, "keep the file's type"),
+        ({"prefix": "cuda:0"}, "this backend's own device"),
         ({"prefix": None}, "prefix must be a string"),
         ({"quantize": "q6_k"}, "read but not made"),
         ({"progress": 1}, "plain function"),

@@ -1,5 +1,7 @@
 """Block formats in NumPy: bytes to the common form and on to floats, and floats to bytes."""
 
+from typing import Any, TypeAlias
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -8,10 +10,19 @@ from treadle.core.sizes import ceil_div
 from treadle.quant.encoders import ENCODERS, PIECE
 from treadle.quant.form import Bytes, Factor
 from treadle.quant.formats import FORMATS
-from treadle_interfaces import DataType, InvalidArgumentError, QuantLike, QuantType, ShapeError
+from treadle_interfaces import (
+    DataType,
+    DTypeError,
+    InvalidArgumentError,
+    QuantLike,
+    QuantType,
+    ShapeError,
+)
 
 __all__ = [
     "FORMATS",
+    "BytesLike",
+    "as_bytes",
     "dequantize",
     "encodable",
     "encode",
@@ -20,9 +31,24 @@ __all__ = [
     "row_nbytes",
 ]
 
+BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
 
-def row_nbytes(qtype: QuantType, length: int) -> int:
+
+def as_bytes(what: str, data: BytesLike) -> Bytes:
+    """A user's blocks as a flat array of bytes."""
+    try:
+        array = np.ascontiguousarray(memoryview(data))  # type: ignore[arg-type]
+        raw = array.reshape(-1).view(np.uint8)
+    except (TypeError, ValueError):
+        raise DTypeError(f"{what}: expected bytes, got {data!r:.60}") from None
+    if array.dtype.kind == "f":
+        raise DTypeError(f"{what}: expected bytes, got {array.dtype} values. Quantize them first")
+    return raw
+
+
+def row_nbytes(qtype: QuantLike, length: int) -> int:
     """The bytes that a row of `length` weights takes in a file."""
+    qtype = QuantType.parse(qtype)
     row = FORMATS[qtype]
     if length % row.form.block:
         raise ShapeError(f"{qtype} holds rows in multiples of {row.form.block}, not of {length}")
@@ -41,9 +67,16 @@ def _factor_values(kind: Factor | None, raw: Bytes | None) -> NDArray[np.float32
     return raw.view(np.int8).astype(np.float32)
 
 
-def dequantize(raw: Bytes, qtype: QuantType) -> NDArray[np.float32]:
+def dequantize(raw: BytesLike, qtype: QuantLike) -> NDArray[np.float32]:
     """The flat float32 values of GGUF blocks."""
+    raw, qtype = as_bytes("dequantize", raw), QuantType.parse(qtype)
     row = FORMATS[qtype]
+    if raw.size % row.nbytes:
+        raise ShapeError(
+            f"dequantize: {raw.size} bytes are not whole {qtype} blocks, of {row.nbytes} bytes each"
+        )
+    if not raw.size:
+        return np.empty(0, np.float32)
     form, blocks = row.form, row.decode(raw.reshape(-1, row.nbytes))
     levels = np.array(form.levels, np.float32)
     values = levels[blocks.codes].reshape(-1, form.block // form.span, form.span)

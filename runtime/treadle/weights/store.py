@@ -1,5 +1,6 @@
 """The weight store of every backend."""
 
+import re
 import threading
 import traceback
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
@@ -10,8 +11,7 @@ from math import prod
 from os import PathLike
 from typing import Any, TypeAlias
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from treadle import quant
 from treadle.core import arrays
@@ -111,14 +111,15 @@ class Store(Resident, Mapping[str, Any]):
     def put_quantized(
         self,
         name: str,
-        data: bytes | bytearray | memoryview | NDArray[Any],
+        data: quant.BytesLike,
         qtype: QuantLike,
         shape: Sequence[int],
         replace: bool = False,
     ) -> Any:
         what = "put_quantized"
         layout = _block_layout(what, name, integers(what, "shape", shape), QuantType.parse(qtype))
-        raw, nbytes = _as_bytes(data), quant.row_nbytes(layout.qtype, prod(layout.shape))
+        raw = quant.as_bytes(what, data)
+        nbytes = quant.row_nbytes(layout.qtype, prod(layout.shape))
         if raw.size != nbytes:
             raise ShapeError(f"{what}: {name!r} is {layout}, or {nbytes} bytes, but got {raw.size}")
         with self._staging(what, replace) as staged:
@@ -139,8 +140,7 @@ class Store(Resident, Mapping[str, Any]):
         if isinstance(only, str):
             raise DTypeError(f"load: only takes a list of names, got the string {only!r}")
         qtype = None if quantize is None else quant.encodable(quantize)
-        if not isinstance(prefix, str):
-            raise DTypeError(f"load: the prefix must be a string, got {prefix!r}")
+        _check_prefix(prefix, qtype)
         if progress is not None and (not callable(progress) or iscoroutinefunction(progress)):
             raise InvalidArgumentError(f"load: progress must be a plain function, got {progress!r}")
         # The task commits, and not the loader, so that no cancellation can arrive after the commit.
@@ -264,8 +264,21 @@ def _block_layout(what: str, name: str, shape: Shape, qtype: QuantType) -> Quant
     return quantized(shape, qtype)
 
 
-def _as_bytes(data: Any) -> Bytes:
-    try:
-        return np.ascontiguousarray(memoryview(data)).reshape(-1).view(np.uint8)
-    except (TypeError, ValueError):
-        raise DTypeError(f"put_quantized: expected bytes, got {data!r:.60}") from None
+def _check_prefix(prefix: str, quantize: QuantType | None) -> None:
+    """`load`'s second argument is easily taken for what other libraries' loaders have there."""
+    if not isinstance(prefix, str):
+        raise DTypeError(f"load: the prefix must be a string, got {prefix!r}")
+    name = prefix.upper()
+    is_format = name in QuantType.__members__ or re.fullmatch(r"Q\d_K_[SML]", name)
+    if is_format and quantize is None:
+        cure = f"Did you mean quantize={prefix!r}?"
+    elif name in DataType.__members__:
+        cure = "Weights keep the file's type, unless you pass quantize=."
+    elif re.fullmatch(r"CPU|CUDA(:\d+)?", name):
+        cure = "Weights go to this backend's own device."
+    else:
+        return
+    raise InvalidArgumentError(
+        f"load: the second argument is a prefix for the weights' names, but got {prefix!r}. "
+        f"{cure} If it is a prefix, write {prefix + '.'!r}"
+    )
