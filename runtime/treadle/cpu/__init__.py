@@ -1,4 +1,4 @@
-"""The CPU backend. Numba is not imported until `initialize`."""
+"""The CPU backend. Its kernels are not imported until `initialize`."""
 
 from treadle.cpu.backend import CpuBackend
 

@@ -1,54 +1,105 @@
-"""Kernels as native functions: compiled on first use, and kept on disk as object code.
+"""Kernels as native functions: read from the cache or compiled, and linked on first use."""
 
-Numba's own cache loads the wrong kernel after concurrent writes, and misses edits to imported
-modules. Here each kernel is one checksummed file, written atomically, whose name is a hash of
-everything that it depends on.
-"""
-
+import dataclasses
 import hashlib
+import io
 import logging
 import os
+import pickle
+import sys
 import threading
 import time
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from types import FunctionType
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
-import numba
-import platformdirs
-from numba.core.compiler_lock import global_compiler_lock
 
 from treadle.core.jobs import current
-from treadle.cpu.target import TARGET
+from treadle.cpu import kernel_cache
+from treadle.cpu.compiler_process import CompilerProcess
 from treadle.cpu.vector import compiler
 
 _log = logging.getLogger("treadle.cpu")
-_PACKAGE = Path(__file__).parent.parent
-_SOURCES = "cpu/**/*.py", "quant/form.py", "ops/choice.py", "ops/rows.py"
-_CHECKSUM = hashlib.sha256().digest_size
-
 _addresses: dict[tuple[Any, ...], int] = {}
+_compiler_process = CompilerProcess()
+_linking = threading.Lock()
 
-if hasattr(os, "register_at_fork"):  # A child must not inherit half a compilation.
+if hasattr(os, "register_at_fork"):  # A child must not inherit a linker that is half way.
     os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
+        before=_linking.acquire, after_in_parent=_linking.release, after_in_child=_linking.release
     )
 
 
-@cache
-def _folder() -> Path:
-    digest = hashlib.sha256(repr((TARGET, numba.__version__, llvmlite.__version__)).encode())
-    for pattern in _SOURCES:
-        for path in sorted(_PACKAGE.glob(pattern)):
-            digest.update(path.read_bytes())
-    root = os.environ.get("TREADLE_CACHE_DIR") or platformdirs.user_cache_dir("treadle")
-    return Path(root, f"cpu-{TARGET.isa}-{digest.hexdigest()[:16]}")
+def address_of(kernel: Callable[..., Any], kinds: compiler.Kinds) -> int:
+    """The native entry point of `kernel` for arguments of these kinds."""
+    key = kernel, kinds
+    address = _addresses.get(key)
+    if address is None:
+        current.job.checkpoint()
+        symbol, code = _object_code(kernel, kinds)
+        address = _addresses[key] = _link(symbol, code)
+    return address
+
+
+def _object_code(kernel: Callable[..., Any], kinds: compiler.Kinds) -> tuple[str, bytes]:
+    """A symbol that stands for this code alone, and the code that defines it."""
+    pickled = _pickled_by_name((kernel, kinds))
+    if pickled is None:  # No name tells what it does, so nothing else may share its code.
+        symbol = f"kernel_{uuid.uuid4().hex}"
+        return symbol, compiler.object_code(kernel, kinds, symbol)
+
+    digest = hashlib.sha256(_name((kernel, kinds)).encode()).hexdigest()
+    symbol = f"{kernel.__name__}_{digest[:24]}"
+    code = kernel_cache.read(symbol)
+    if code is None:
+        start = time.perf_counter()
+        code = _compiler_process.compile(symbol, pickled)
+        if code is not None:
+            kernel_cache.write(symbol, code)
+        else:
+            code = compiler.object_code(kernel, kinds, symbol)
+            if not kernel_cache.source_has_changed():  # The compiler may be newer than the kernel.
+                kernel_cache.write(symbol, code)
+        _log.info("Compiled the %s kernel in %.1f s", kernel.__name__, time.perf_counter() - start)
+    return symbol, code
+
+
+class _OwnCodePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType | type):
+            package = str(value.__module__).partition(".")[0]
+            if package not in {"treadle", "treadle_interfaces", *sys.stdlib_module_names}:
+                raise pickle.PicklingError(f"{value} is not part of Treadle")
+        return NotImplemented
+
+
+def _pickled_by_name(value: Any) -> bytes | None:
+    """`value` pickled, or None unless a name fixes the content of each function and class in it.
+
+    That is so for what Treadle defines at the top of a module, since the cache is kept apart for
+    each version of the source. It is not so for a closure, a lambda, or anyone else's code.
+    """
+    stream = io.BytesIO()
+    try:
+        _OwnCodePickler(stream).dump(value)
+    except (pickle.PicklingError, AttributeError):  # A closure can give either.
+        return None
+    return stream.getvalue()
+
+
+def _name(value: Any) -> str:
+    """The same text in every process. A pickle's bytes also vary with which objects are shared."""
+    if isinstance(value, tuple):
+        return f"{_name(type(value))}({', '.join(map(_name, value))})"
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    if dataclasses.is_dataclass(value):
+        fields = tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return _name(type(value)) + _name(fields)
+    return repr(value)
 
 
 @cache
@@ -58,61 +109,10 @@ def _linker() -> llvm.ExecutionEngine:
     return linker
 
 
-def _name(kind: Any) -> str:
-    if isinstance(kind, tuple):
-        return f"({', '.join(map(_name, kind))})"
-    return f"{kind.__module__}.{kind.__qualname__}" if callable(kind) else str(kind)
-
-
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_CHECKSUM:]).digest() == stored[:_CHECKSUM]:
-            return stored[_CHECKSUM:]
-    return None
-
-
-def _write(path: Path, code: bytes) -> None:
-    draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(hashlib.sha256(code).digest() + code)
-        draft.replace(path)
-    except OSError as error:
-        _warn_unwritable(str(error.strerror))
-
-
-@cache
-def _warn_unwritable(reason: str) -> None:
-    _log.warning(
-        "Kernels will be compiled again on every start, because %s cannot be written (%s). "
-        "Set TREADLE_CACHE_DIR to a writable folder.",
-        _folder(),
-        reason,
-    )
-
-
-def address_of(kernel: Callable[..., Any], kinds: compiler.Kinds) -> int:
-    """The native entry point of `kernel` for arguments of these kinds."""
-    key = kernel, kinds
-    if key not in _addresses:
-        current.job.checkpoint()
-        with global_compiler_lock:
-            if key not in _addresses:
-                _addresses[key] = _load(kernel, kinds)
-    return _addresses[key]
-
-
-def _load(kernel: Callable[..., Any], kinds: compiler.Kinds) -> int:
-    symbol = f"{kernel.__name__}_{hashlib.sha256(_name((kernel, kinds)).encode()).hexdigest()[:24]}"
-    path = _folder() / f"{symbol}.o"
-    code = _read(path)
-    if code is None:
-        start = time.perf_counter()
-        code = compiler.machine().emit_object(compiler.optimized(kernel, kinds, symbol))
-        _write(path, code)
-        _log.info("Compiled the %s kernel in %.1f s", kernel.__name__, time.perf_counter() - start)
-    linker = _linker()
-    linker.add_object_file(llvm.ObjectFileRef.from_data(code))
-    linker.finalize_object()
-    return int(linker.get_function_address(symbol))
+def _link(symbol: str, code: bytes) -> int:
+    with _linking:
+        linker = _linker()
+        if not linker.get_function_address(symbol):  # Another thread may have come first.
+            linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+            linker.finalize_object()
+        return int(linker.get_function_address(symbol))

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core.cgutils import for_range
 
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector.bridge import primitive
@@ -137,6 +136,8 @@ def scatter(pointer: Pointer, stride: int, value: Tile, count: int) -> None:
     if isinstance(stride, int) and stride == 1:
         store(pointer, value, count)
         return
+    from numba.core.cgutils import for_range  # Only a process that compiles imports Numba.
+
     builder = emit()
     with builder.if_else((Tile.of(stride) == 1).value, likely=True) as (adjacent, apart):
         with adjacent:
