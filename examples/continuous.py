@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import anyio
@@ -20,7 +21,7 @@ from treadle import (
     NotInitializedError,
     TensorLike,
 )
-from treadle.serving import OverloadedError, Scheduler, background
+from treadle.serving import OverloadedError, Scheduler, background, retry_in_halves
 
 log = logging.getLogger("treadle.examples")
 
@@ -233,7 +234,7 @@ class Generator(anyio.AsyncContextManagerMixin):
         while self._arrival is not None:
             self._turn_over()
             if self._running:
-                await self._step(stepper, list(self._shares()))
+                await retry_in_halves(partial(self._step, stepper), list(self._shares()), _fail)
             else:
                 self._arrival = anyio.Event()
                 await self._arrival.wait()
@@ -260,19 +261,14 @@ class Generator(anyio.AsyncContextManagerMixin):
                 yield Share(generation, generation.cached + size)
 
     async def _step(self, stepper: Stepper, shares: Sequence[Share]) -> None:
-        try:
-            chosen = await self._scheduler.run(stepper.step, shares, priority=1)
-        except Exception as error:
-            if len(shares) == 1:
-                log.warning("A generation failed: %r", error)
-                shares[0].generation.fail(error)
-                return
-        else:
-            for (generation, end), token in zip(shares, chosen, strict=True):
-                generation.cached = end
-                if end == len(generation.tokens):
-                    generation.add(token)
-            return
-        # A step is safe to repeat, so halving it leaves the failure with whoever caused it.
-        await self._step(stepper, shares[: len(shares) // 2])
-        await self._step(stepper, shares[len(shares) // 2 :])
+        """Safe to repeat, so trying it in halves leaves a failure with whoever caused it."""
+        chosen = await self._scheduler.run(stepper.step, shares, priority=1)
+        for (generation, end), token in zip(shares, chosen, strict=True):
+            generation.cached = end
+            if end == len(generation.tokens):
+                generation.add(token)
+
+
+def _fail(share: Share, error: Exception) -> None:
+    log.warning("A generation failed: %r", error)
+    share.generation.fail(error)

@@ -5,7 +5,8 @@ import pytest
 
 import treadle
 from serving.jobs import Call, start
-from treadle.serving import Batcher, OverloadedError, background
+from treadle.serving import Batcher, OverloadedError, background, retry_in_halves
+from treadle_testkit.conformance.lifecycle import within_patience
 
 pytestmark = pytest.mark.anyio
 
@@ -131,3 +132,28 @@ async def test_closing_answers_everyone_who_still_waits():
                 await call.outcome()
     with pytest.raises(treadle.NotInitializedError, match="async with"):
         await batcher(1)
+
+
+async def test_a_batchs_job_that_waits_for_the_batcher_is_refused(mock_backend):
+    loop = anyio.lowlevel.current_token()
+
+    def job(items):
+        return anyio.from_thread.run(within_patience, batcher.map, items, token=loop)
+
+    async with Batcher(lambda items: mock_backend.run(job, items), concurrency=1) as batcher:
+        with pytest.raises(treadle.DeadlockError, match="Batcher: "):
+            await batcher(1)
+
+
+async def test_halving_serves_the_good_items_in_order_and_names_the_bad():
+    served, failed = [], {}
+
+    async def attempt(items):
+        served.extend([12 // item for item in items])
+
+    await retry_in_halves(attempt, [1, 0, 2, 3, None], failed.__setitem__)
+    assert served == [12, 6, 4]
+    assert {item: type(error) for item, error in failed.items()} == {
+        0: ZeroDivisionError,
+        None: TypeError,
+    }

@@ -6,6 +6,7 @@
 from treadle.serving.asgi import CancelOnDisconnect, http_status
 from treadle.serving.batcher import Batcher
 from treadle.serving.errors import NothingFitsError, OverloadedError, WorkerLostError
+from treadle.serving.halving import retry_in_halves
 from treadle.serving.profiling import OpTime, Profile, profile
 from treadle.serving.scheduler import Scheduler
 from treadle.serving.tasks import background
@@ -25,4 +26,5 @@ __all__ = [
     "http_status",
     "kept",
     "profile",
+    "retry_in_halves",
 ]

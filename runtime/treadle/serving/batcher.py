@@ -4,32 +4,24 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
 
+from treadle.core.jobs import refuse_deadlock
 from treadle.serving.errors import OverloadedError, require_positive
+from treadle.serving.halving import retry_in_halves
 from treadle.serving.tasks import background
-from treadle_interfaces import (
-    BackendUnavailableError,
-    DeviceLostError,
-    InvalidArgumentError,
-    JobCancelledError,
-    NotInitializedError,
-)
+from treadle_interfaces import InvalidArgumentError, JobCancelledError, NotInitializedError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_NO_ITEMS_FAULT = (
-    BackendUnavailableError,
-    DeviceLostError,
-    JobCancelledError,
-    NotInitializedError,
-    OverloadedError,
-)
+_running_batch = ContextVar[anyio.CancelScope]("treadle_running_batch")
+"""Set for `fn`, so that calls from inside the jobs that it starts can be told from others."""
 
 
 @dataclass(eq=False)
@@ -45,6 +37,9 @@ class _Entry:
         if not self.settled.is_set():
             self.result, self.error = result, error
             self.settled.set()
+
+    def fail(self, error: Exception) -> None:
+        self.settle(error=error)
 
 
 class Batcher(anyio.AsyncContextManagerMixin, Generic[Item, Result]):
@@ -85,6 +80,9 @@ class Batcher(anyio.AsyncContextManagerMixin, Generic[Item, Result]):
 
     async def map(self, items: Sequence[Item]) -> list[Result]:
         """Each item's result, or the first one's error. The queue takes all of them or none."""
+        await refuse_deadlock(
+            "Batcher", lambda job: job.context.get(_running_batch) in self._running
+        )
         if self._changed is None:
             raise NotInitializedError("Batcher: it takes items only inside `async with batcher`")
         if len(items) > self._max_queued:
@@ -126,7 +124,7 @@ class Batcher(anyio.AsyncContextManagerMixin, Generic[Item, Result]):
                 self._changed = None
                 for entries in self._queue, *self._running.values():
                     for entry in entries:
-                        entry.settle(error=JobCancelledError("Batcher: it was closed"))
+                        entry.fail(JobCancelledError("Batcher: it was closed"))
                 self._queue.clear()
 
     def _departure(self) -> float:
@@ -148,40 +146,27 @@ class Batcher(anyio.AsyncContextManagerMixin, Generic[Item, Result]):
                 await changed.wait()
 
     async def _run(self, scope: anyio.CancelScope) -> None:
+        _running_batch.set(scope)
         try:
             with scope:
-                await self._settle(self._running[scope])
+                await retry_in_halves(self._attempt, self._running[scope], _Entry.fail)
         finally:
             del self._running[scope]
             if self._changed is not None:
                 self._changed.set()
 
-    async def _settle(self, batch: list[_Entry]) -> None:
+    async def _attempt(self, batch: Sequence[_Entry]) -> None:
         if not (batch := _unsettled(batch)):
             return
-        try:
-            results = list(await self._fn([entry.item for entry in batch]))
-        except Exception as error:
-            if len(batch) == 1 or isinstance(error, _NO_ITEMS_FAULT):
-                _fail(batch, error)
-                return
-        else:
-            if len(results) != len(batch):
-                mismatch = f"Batcher: fn gave {len(results)} results for {len(batch)} items"
-                _fail(batch, RuntimeError(mismatch))
-                return
+        results = list(await self._fn([entry.item for entry in batch]))
+        if len(results) == len(batch):
             for entry, result in zip(batch, results, strict=True):
                 entry.settle(result)
-            return
-        half = len(batch) // 2
-        await self._settle(batch[:half])
-        await self._settle(batch[half:])
+        else:
+            mismatch = f"Batcher: fn gave {len(results)} results for {len(batch)} items"
+            for entry in batch:
+                entry.fail(RuntimeError(mismatch))
 
 
 def _unsettled(entries: Iterable[_Entry]) -> list[_Entry]:
     return [entry for entry in entries if not entry.settled.is_set()]
-
-
-def _fail(batch: Iterable[_Entry], error: Exception) -> None:
-    for entry in batch:
-        entry.settle(error=error)
