@@ -1,5 +1,6 @@
 """Workers on a real, private Ray."""
 
+import asyncio
 import ipaddress
 import os
 import signal
@@ -21,6 +22,7 @@ from split import divide, pipeline
 from treadle import BackendRequirements as Needs
 from treadle.serving import NothingFitsError, Scheduler, WorkerLostError, background
 from treadle.serving.cluster import WorkerSpec, start_workers
+from treadle.serving.cluster.devices import as_named_here
 from treadle_testkit import MockBackend
 
 pytestmark = pytest.mark.anyio
@@ -40,7 +42,7 @@ def anyio_backend():
 async def workers():
     """Two mock GPUs, on a Ray with room for the workers that tests add."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 3}')
+        patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 3, "GPU": 2}')
         async with start_workers([mock_gpu("t4"), mock_gpu("h100")]) as workers:
             yield workers
 
@@ -111,6 +113,65 @@ async def test_errors_keep_their_types_and_fields(scheduler):
     assert "backend.factory.zeros" in refusal.value.__notes__[0]
     with pytest.raises(KeyError, match="absent"):
         await scheduler.run(lambda _: {}["absent"])
+
+
+async def test_a_bfloat16_argument_goes_to_the_worker_that_has_bfloat16(scheduler, gpu):
+    x = gpu("source", gpu="h100").factory.ones(2, "bfloat16")
+    assert await scheduler.run(lambda backend, x: backend.name, x) == "h100"
+
+
+async def test_workers_that_each_see_cuda_0_are_placed_by_the_gpu_that_they_were_given(workers):
+    def given(backend):
+        return str(backend.device), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    specs = [WorkerSpec("mock", 0.25, gpus=1, factory=MockBackend)] * 2
+    machine = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    async with start_workers(specs) as own, Scheduler(own) as scheduler:
+        for at in 0, 1:
+            pinned = Needs(device=f"cuda:{at}")
+            assert await scheduler.run(given, requirements=pinned) == ("cuda:0", machine[at])
+        with pytest.raises(WorkerLostError, match="on cuda:1 died"):
+            await scheduler.run(jobs.die, requirements=pinned)
+
+
+@pytest.mark.parametrize(
+    ("here", "there", "device", "expected"),
+    [
+        ("", ["3"], "cuda:0", "cuda:3"),
+        ("", ["2", "3"], "cuda:1", "cuda:3"),
+        ("4, 5", ["5"], "cuda:0", "cuda:1"),
+        ("GPU-a,GPU-b", ["GPU-b"], "cuda:0", "cuda:1"),
+        ("", ["GPU-b"], "cuda:0", "cuda:0"),
+        ("", [], "cuda:1", "cuda:1"),
+        ("", ["3"], "cpu", "cpu"),
+    ],
+)
+def test_a_workers_gpu_is_numbered_as_this_process_would(
+    monkeypatch, here, there, device, expected
+):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", here)
+    assert as_named_here(treadle.Device(device), there) == expected
+
+
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt, asyncio.CancelledError])
+async def test_a_job_that_exits_fails_alone_and_its_worker_serves_on(scheduler, kind):
+    def leave(backend):
+        raise kind(3)
+
+    before = await scheduler.run(jobs.pid, weights="t4")
+    with pytest.raises(treadle.JobAbortedError, match=kind.__name__):
+        await scheduler.run(leave, weights="t4")
+    assert await scheduler.run(jobs.pid, weights="t4") == before
+
+
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt])
+async def test_a_setup_that_exits_fails_the_start(workers, kind):
+    async def leave(backend):
+        raise kind(3)
+
+    with anyio.fail_after(60), pytest.raises(treadle.JobAbortedError, match=kind.__name__):
+        async with start_workers([mock_gpu("l4", leave)]):
+            pass
 
 
 async def test_cancelling_stops_the_remote_compute(workers, tmp_path):

@@ -30,6 +30,7 @@ async def test_metrics_count_ops_jobs_memory_errors_and_queues(gpu):
     expected = {
         ("treadle_operations_total", "a-0"): before + 2,
         ("treadle_ready", "a-0"): 1,
+        ("treadle_worker_info", "cuda:0", "a-0"): 1,
         ("treadle_memory_used_bytes", "a-0"): 64,
         ("treadle_memory_limit_bytes", "a-0"): 4096,
         ("treadle_queue_depth", "scheduler"): 0,

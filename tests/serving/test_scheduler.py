@@ -1,3 +1,5 @@
+import sys
+
 import anyio
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from serving.jobs import start, where
 from treadle import BackendRequirements as Needs
 from treadle.serving import NothingFitsError, OverloadedError, Scheduler, background, kept
 from treadle_testkit import MockBackend
+from treadle_testkit.conformance.lifecycle import block_on, within_patience
 
 pytestmark = pytest.mark.anyio
 
@@ -89,7 +92,7 @@ async def test_nothing_fits_lists_every_shortfall_of_every_backend(gpu):
         "small-1": ["needs 1 MiB of memory, has 1024 KiB free"],
         "cold-2": ["is not ready (it is not initialized)"],
     }
-    assert "t4-0: lacks weight 'small'; lacks feature bf16\n" in str(refusal.value)
+    assert "t4-0 on cuda:0: lacks weight 'small'; lacks feature bf16\n" in str(refusal.value)
 
 
 async def test_a_full_queue_refuses_until_a_place_is_free(gpu):
@@ -137,7 +140,7 @@ async def test_a_lost_device_fails_its_job_and_the_queue_moves_on(gpu):
         gate_a.release()
         with pytest.raises(treadle.DeviceLostError):
             await doomed.outcome()
-        with pytest.raises(NothingFitsError, match=r"a-0: is not ready \(DeviceLostError"):
+        with pytest.raises(NothingFitsError, match=r"a-0 on cuda:0: is not ready \(DeviceLost"):
             await stranded.outcome()
         gate_b.release()
         assert await movable.outcome() == await scheduler.run(where) == "b"
@@ -211,3 +214,30 @@ async def test_misuse_is_named(gpu):
         await scheduler.run(anyio.sleep_forever)
     with pytest.raises(treadle.InvalidArgumentError, match="BackendRequirements"):
         await scheduler.run(where, requirements={"device": "cpu"})
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+async def test_a_job_that_waits_for_its_own_scheduler_is_refused(gpu, names):
+    scheduler, loop = Scheduler(map(gpu, names)), anyio.lowlevel.current_token()
+    with pytest.raises(treadle.DeadlockError, match="run: "):
+        await scheduler.run(
+            lambda _: anyio.from_thread.run(within_patience, scheduler.run, where, token=loop)
+        )
+    with pytest.raises(treadle.DeadlockError, match="shutdown: "):
+        await scheduler.run(lambda _: block_on(scheduler.shutdown))
+    assert await scheduler.run(where) == "a"
+
+
+async def test_a_job_may_wait_for_another_scheduler_or_start_a_task_for_its_own(gpu):
+    own, other = Scheduler([gpu("a")]), Scheduler([gpu("b")])
+    assert await own.run(lambda _: block_on(other.run, where)) == "b"
+    async with anyio.from_thread.BlockingPortal() as portal:
+        later = await own.run(lambda _: portal.start_task_soon(own.run, where))
+        assert await anyio.to_thread.run_sync(later.result, 60) == "a"
+
+
+async def test_a_job_that_exits_fails_alone(gpu):
+    scheduler = Scheduler([gpu("a")])
+    with pytest.raises(treadle.JobAbortedError, match=r"SystemExit\(3\)"):
+        await scheduler.run(lambda _: sys.exit(3))
+    assert await scheduler.run(where) == "a"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from treadle_interfaces import (
     BackendUnavailableError,
+    Device,
     DeviceLostError,
     InvalidArgumentError,
     TreadleError,
@@ -15,15 +16,22 @@ class OverloadedError(TreadleError, RuntimeError):
 
 
 class NothingFitsError(BackendUnavailableError):
-    """No worker can take the job. `shortfalls` has the reasons, by each worker's name."""
+    """No worker can take the job. `shortfalls` and `devices` go by each worker's name."""
 
-    def __init__(self, shortfalls: Mapping[str, Sequence[str]]) -> None:
+    def __init__(
+        self,
+        shortfalls: Mapping[str, Sequence[str]],
+        devices: Mapping[str, Device | None] | None = None,
+    ) -> None:
         super().__init__(shortfalls)
-        self.shortfalls = shortfalls
+        self.shortfalls, self.devices = shortfalls, devices or {}
 
     def __str__(self) -> str:
-        lines = (f"{name}: {'; '.join(reasons)}" for name, reasons in self.shortfalls.items())
-        return "\n  ".join(["run: no worker fits.", *lines])
+        lines = ["run: no worker fits."]
+        for name, reasons in self.shortfalls.items():
+            where = f" on {device}" if (device := self.devices.get(name)) else ""
+            lines.append(f"{name}{where}: {'; '.join(reasons)}")
+        return "\n  ".join(lines)
 
 
 class WorkerLostError(DeviceLostError):

@@ -56,12 +56,14 @@ class Collector(registry.Collector):
         jobs = Gauge("treadle_worker_jobs", "Jobs in the worker's hands.", labels=["worker"])
         used = Gauge("treadle_memory_used_bytes", "Memory in use.", labels=["worker"])
         limit = Gauge("treadle_memory_limit_bytes", "The most it may use.", labels=["worker"])
+        info = Gauge("treadle_worker_info", "The device it drives.", labels=["worker", "device"])
         for worker in self._scheduler.workers:
             status, label = worker.status(), [worker.name]
+            info.add_metric([worker.name, str(worker.driven_device() or "")], 1)
             ready.add_metric(label, status.is_ready)
             ops.add_metric(label, status.operations_completed)
             jobs.add_metric(label, status.jobs_queued + status.jobs_running)
             used.add_metric(label, sum(status.memory_usage.values()))
             if status.is_initialized:
                 limit.add_metric(label, worker.capabilities().total_memory)
-        return [ready, ops, jobs, used, limit]
+        return [info, ready, ops, jobs, used, limit]

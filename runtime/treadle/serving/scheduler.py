@@ -5,6 +5,7 @@ import logging
 import time
 from bisect import insort
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
@@ -12,6 +13,8 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
+from treadle.core.jobs import Request, refuse_deadlock
+from treadle.serving.arguments import describe
 from treadle.serving.errors import NothingFitsError, OverloadedError, require_positive
 from treadle.serving.placement import Needs, place
 from treadle.serving.statistics import Statistics
@@ -44,6 +47,10 @@ class _Job:
     """Set once a waiting job has its `worker` or its `refusal`."""
     worker: Worker | None = None
     refusal: NothingFitsError | None = None
+
+
+_executing = ContextVar[_Job]("treadle_scheduled_job")
+"""Set while a worker has a job, so that calls from inside the job can be told from others."""
 
 
 class Scheduler:
@@ -87,19 +94,22 @@ class Scheduler:
     ) -> T:
         """Await `fn(backend, *args)`, with the tensors among `args` moved to that backend.
 
-        The backend meets `requirements` and holds `weights`. Each step of `priority` passes up to
-        16 earlier arrivals. `retries` says that the job is safe to repeat, and how often, if its
-        worker is lost while it runs. Cancelling stops it, as it does in `backend.run`.
+        The backend meets `requirements` and holds `weights`, and can hold the arguments if any
+        such backend can. Each step of `priority` passes up to 16 earlier arrivals. `retries` says
+        that the job is safe to repeat, and how often, if its worker is lost while it runs.
+        Cancelling stops it, as it does in `backend.run`.
         """
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise InvalidArgumentError(f"run: expected a plain function, got {fn!r}")
         if not isinstance(requirements, BackendRequirements | None):
             raise InvalidArgumentError(f"run: expected BackendRequirements, got {requirements!r}")
+        await refuse_deadlock("run", self._is_own_job)
         if self._drained is not None:
             raise NotInitializedError("run: the scheduler has been shut down")
         names = (weights,) if isinstance(weights, str) else tuple(weights)
         rank = next(self._arrivals) - priority * _PLACES_PER_PRIORITY
-        job = _Job(Needs(requirements, names), rank)
+        arguments = describe(args) if len(self.workers) > 1 else ()
+        job = _Job(Needs(requirements, names, arguments), rank)
         self._jobs.add(job)
         try:
             with job.scope:
@@ -112,6 +122,9 @@ class Scheduler:
         finally:
             self._jobs.remove(job)
             self._note_if_drained()
+
+    def _is_own_job(self, request: Request) -> bool:
+        return request.context.get(_executing) in self._jobs
 
     async def _see_through(
         self, job: _Job, fn: Callable[..., Any], args: tuple[Any, ...], retries: int
@@ -134,9 +147,11 @@ class Scheduler:
             started = time.perf_counter()
             self.statistics.waiting.add(started - arrived)
             _log.debug("Running %r on %r", fn, worker.name)
+            token = _executing.set(job)
             try:
                 return await worker.execute(fn, args)
             finally:
+                _executing.reset(token)
                 self.statistics.running.add(time.perf_counter() - started)
         finally:
             self._release(job)
@@ -198,6 +213,8 @@ class Scheduler:
 
         Cancelling this cuts the grace short. Either way, no job is running once it returns.
         """
+        with anyio.CancelScope(shield=True):
+            await refuse_deadlock("shutdown", self._is_own_job)
         if self._drained is None:
             self._drained = anyio.Event()
         self._note_if_drained()

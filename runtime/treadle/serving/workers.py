@@ -10,6 +10,7 @@ from treadle_interfaces import (
     BackendCapabilities,
     BackendStatus,
     ComputeBackend,
+    Device,
     DeviceLostError,
     JobCancelledError,
     NotInitializedError,
@@ -42,6 +43,10 @@ class Worker(ABC):
     @abstractmethod
     def status(self) -> BackendStatus: ...
 
+    def driven_device(self) -> Device | None:
+        """The device that its jobs run on, or None if it has yet to open one."""
+        return next(iter(self.status().active_devices), None)
+
     @abstractmethod
     async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Await `fn(backend, *args)`. When cancelled, this returns once the job has stopped."""
@@ -66,6 +71,9 @@ class LocalWorker(Worker):
 
     def status(self) -> BackendStatus:
         return self.backend.status()
+
+    def driven_device(self) -> Device:
+        return self.backend.device
 
     async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         backend, started = self.backend, False

@@ -10,12 +10,15 @@ import anyio
 import ray
 
 from treadle import registry
+from treadle.core.jobs import aborted
+from treadle.serving.cluster.devices import visible_gpus
 from treadle.serving.cluster.parcels import pack, unpack
 from treadle.serving.workers import LocalWorker, NotStartedError
 from treadle_interfaces import (
     BackendCapabilities,
     BackendStatus,
     ComputeBackend,
+    Device,
     InvalidArgumentError,
 )
 
@@ -42,6 +45,14 @@ class WorkerSpec:
             )
 
 
+class Introduction(NamedTuple):
+    """What stays the same until the actor restarts, perhaps on another GPU."""
+
+    capabilities: BackendCapabilities
+    device: Device
+    visible_gpus: list[str]
+
+
 class Report(NamedTuple):
     """What a job may have changed. It comes with every reply, so placing a job asks nobody."""
 
@@ -58,19 +69,29 @@ class Actor:
         self._scopes: dict[int, anyio.CancelScope] = {}
         self._last_cancelled = -1
 
-    async def start(self) -> tuple[BackendCapabilities, Report]:
+    async def start(self) -> tuple[Introduction, Report]:
         if self._worker is None:
-            spec = self._spec
-            # Ray has already narrowed CUDA_VISIBLE_DEVICES to this actor's share.
-            os.environ["TREADLE_THREADS"] = str(math.ceil(spec.cpus))
-            if spec.factory is not None:
-                registry.register(spec.backend, spec.factory, replace=True)
-            backend = registry.create(spec.backend, **spec.options)
-            await backend.initialize()
-            if spec.setup is not None:
-                await spec.setup(backend)
-            self._worker = LocalWorker(backend, spec.backend)
-        return self._worker.capabilities(), await self.report()
+            try:
+                self._worker = await self._set_up()
+            except Exception:
+                raise
+            except BaseException as error:  # It would end the actor's loop, and nothing answers.
+                raise aborted("the worker's setup", error) from error
+        worker = self._worker
+        introduction = Introduction(worker.capabilities(), worker.driven_device(), visible_gpus())
+        return introduction, await self.report()
+
+    async def _set_up(self) -> LocalWorker:
+        spec = self._spec
+        # Ray has already narrowed CUDA_VISIBLE_DEVICES to this actor's share.
+        os.environ["TREADLE_THREADS"] = str(math.ceil(spec.cpus))
+        if spec.factory is not None:
+            registry.register(spec.backend, spec.factory, replace=True)
+        backend = registry.create(spec.backend, **spec.options)
+        await backend.initialize()
+        if spec.setup is not None:
+            await spec.setup(backend)
+        return LocalWorker(backend, spec.backend)
 
     async def report(self) -> Report:
         if self._worker is None:

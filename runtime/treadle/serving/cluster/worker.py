@@ -12,11 +12,12 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from treadle.core import jobs
-from treadle.serving.cluster.actor import Report
+from treadle.serving.cluster.actor import Introduction, Report
+from treadle.serving.cluster.devices import as_named_here
 from treadle.serving.cluster.parcels import pack, unpack
 from treadle.serving.errors import WorkerLostError
 from treadle.serving.workers import NotStartedError, Worker
-from treadle_interfaces import BackendCapabilities, BackendStatus
+from treadle_interfaces import BackendCapabilities, BackendStatus, Device
 
 _log = logging.getLogger("treadle.serving")
 
@@ -26,12 +27,14 @@ _JOB_POLL_SECONDS, _WATCH_POLL_SECONDS = 0.005, 0.2
 class RayWorker(Worker):
     """Talks to its actor from threads, so that it suits any event loop and never blocks one."""
 
-    _capabilities: BackendCapabilities
+    _introduction: Introduction
     _report: Report
 
     def __init__(self, actor: Any, name: str) -> None:
         super().__init__()
         self.name, self._actor = name, actor
+        self._label = f"worker {name!r}"
+        """For errors. It gains the device once the actor has said which that is."""
         self._courier = jobs.Worker(f"treadle-{name}")
         self._sentry = jobs.Worker(f"treadle-{name}-sentry")
         self._numbers = count()
@@ -44,7 +47,10 @@ class RayWorker(Worker):
         return self._report.weights
 
     def capabilities(self) -> BackendCapabilities:
-        return self._capabilities
+        return self._introduction.capabilities
+
+    def driven_device(self) -> Device:
+        return as_named_here(self._introduction.device, self._introduction.visible_gpus)
 
     def status(self) -> BackendStatus:
         """As of the last job's end, but for readiness and the job counts, which are live."""
@@ -58,8 +64,12 @@ class RayWorker(Worker):
 
     async def started(self) -> None:
         """Wait for the first start, which is already under way, and raise what it raised."""
-        self._capabilities, self._report = await self._wait(self._starting)
+        await self._meet(self._starting)
         self._courier.linger(True)
+
+    async def _meet(self, starting: Any) -> None:
+        self._introduction, self._report = await self._wait(starting)
+        self._label = f"worker {self.name!r} on {self.driven_device()}"
 
     async def supervise(self) -> None:
         """Each time that Ray restarts the actor, have it load its weights, and put it to work."""
@@ -71,7 +81,7 @@ class RayWorker(Worker):
                     self._lose(error)
             try:
                 restarted = self._actor.start.options(max_task_retries=-1).remote()
-                self._capabilities, self._report = await self._wait(restarted)
+                await self._meet(restarted)
             except Exception as error:
                 _log.exception("Worker %r could not restart", self.name)
                 self._announce(f"it could not restart: {error!r}", restarting=False)
@@ -117,10 +127,10 @@ class RayWorker(Worker):
             return ray.get(reply)
         except RayTaskError as wrapper:
             error = wrapper.cause
-            error.add_note(f"Raised on worker {self.name!r} in {wrapper}")
+            error.add_note(f"Raised on {self._label} in {wrapper}")
             raise error from None
         except (RayActorError, ray.exceptions.OutOfMemoryError) as error:
-            raise WorkerLostError(f"worker {self.name!r} died: {error}") from None
+            raise WorkerLostError(f"{self._label} died: {error}") from None
 
     async def _wait(self, reply: Any) -> Any:
         return await self._sentry.call(
