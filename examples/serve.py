@@ -20,6 +20,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import StreamingResponse
 from numpy.typing import NDArray
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
 import openai_api as api
@@ -206,7 +207,9 @@ async def _events(reply: Reply, model: str, counted: bool) -> AsyncIterator[str]
 async def embeddings(body: api.EmbeddingRequest, service: Served) -> Response:
     texts = await run_sync(service.encoder.encode, body.input)
     answer = api.embeddings(await service.embedder.map(texts), body.encoding_format)
-    return _json(answer | {"model": service.encoder_name} | api.usage(sum(map(len, texts))))
+    answer |= {"model": service.encoder_name} | api.usage(sum(map(len, texts)))
+    # `json.dumps` is several times slower on floats, and would stall the loop on a large batch.
+    return Response(to_json(answer), media_type="application/json")
 
 
 @routes.get("/v1/models")
