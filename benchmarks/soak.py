@@ -1,113 +1,93 @@
 """The example server under load and faults, on loopback. Run `python -m benchmarks.soak [SECONDS]`.
 
-Every answer is compared with the one that the same request got from the idle server.
+Afterwards, every answer is compared with the one that the same request gets from the idle server.
 """
 
-import json
-import logging
 import socket
+import statistics
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 import httpx
 import numpy as np
-import uvicorn
 
-import treadle
-from benchmarks.harness import Row, Setting
-from bert import DEFAULT_ENCODER
-from hub import DEFAULT_MODEL
-from serve import create_app
+from benchmarks.soak_requests import BAD, Answer, Request, ask, draw_good
 from treadle.core.process import cpu_quota
-from treadle.serving import background
 
-SECONDS, CLIENTS, MOST_REQUESTS_EACH, PATIENCE = 300, 64, 2000, 120
-CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
-TOPICS = "looms", "rivers", "bread", "chess", "comets", "glass", "bees", "maps"
-
-
-def _chat(prompt: str, **fields: Any) -> tuple[str, str]:
-    messages = [{"role": "user", "content": prompt}]
-    return CHAT, json.dumps({"model": "", "messages": messages, "max_tokens": 24, **fields})
+SECONDS, CLIENTS, PATIENCE = 300, 64, 120
+WARM_UP_REQUESTS = 8
+MOST_GROWTH_MIB, MOST_P99_LAG_MS, MOST_LAG_MS = 16, 10, 50
+EXPECTED_OUTCOMES = {"right", "disconnected", "bad, refused", "out of memory"}
+"""A soak that never saw one of these has not tested it."""
 
 
-GOOD = [
-    *(
-        _chat(f"Tell me about {topic}. " * (1 + 3 * at), seed=at, stream=stream)
-        for at, topic in enumerate(TOPICS)
-        for stream in (False, True)
-    ),
-    *(
-        (EMBED, json.dumps({"model": "", "input": [f"All about {topic}. " * 8 * at, topic]}))
-        for at, topic in enumerate(TOPICS)
-    ),
-]
-BAD = [
-    (CHAT, "{"),
-    _chat("Too long. " * 400),
-    _chat("Too large. " * 100_000),
-    _chat("Too hot.", temperature=9),
-    (EMBED, '{"model": "", "input": []}'),
-]
+class Check(NamedTuple):
+    what: str
+    figure: float
+    most: float = 0
+
+    @property
+    def passed(self) -> bool:
+        return self.figure <= self.most
 
 
-async def _ask(http: httpx.AsyncClient, request: tuple[str, str]) -> tuple[int, Any]:
-    """The status, and what the answer says. An error within a stream counts as its status."""
-    path, body = request
-    answer = await http.post(path, content=body, headers={"content-type": "application/json"})
-    if answer.status_code != 200:
-        return answer.status_code, None
-    if not answer.text.startswith("data: "):
-        return 200, answer.json()["data" if path == EMBED else "choices"]
-    *events, last = (event.removeprefix("data: ") for event in answer.text.split("\n\n")[:-1])
-    if last != "[DONE]":
-        return json.loads(last)["error"]["code"], None
-    return 200, [json.loads(event)["choices"] for event in events]
+@asynccontextmanager
+async def server(threads: int) -> AsyncIterator[httpx.AsyncClient]:
+    """A client of a server in another process, whose memory and lag are therefore its own."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, number = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        process = await anyio.open_process(
+            [sys.executable, "-m", "benchmarks.soak_server", str(number), str(threads)],
+            stdout=None,
+            stderr=None,
+            cwd=Path(__file__).parent.parent,
+            pass_fds=[number],
+        )
+    try:
+        async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
+            await http.get("/health")  # Answered once the models have loaded.
+            yield http
+    finally:
+        if process.returncode is None:
+            process.terminate()
+        with anyio.move_on_after(10):
+            await process.aclose()  # This kills the process if it is cancelled.
 
 
 class Soak:
     def __init__(self, http: httpx.AsyncClient, random: np.random.Generator) -> None:
         self.http, self.random, self.tally = http, random, Counter[str]()
-        self.expected: list[tuple[int, Any]] = []
+        self.answered: list[tuple[Request, Answer]] = []
 
     async def client(self, leaves: bool, until: float) -> None:
-        for _ in range(MOST_REQUESTS_EACH):
-            if anyio.current_time() >= until:
-                return
+        while anyio.current_time() < until:
             with anyio.move_on_after(self.random.uniform(0, 6) if leaves else PATIENCE) as wait:
-                outcome = await self.request()
+                await (self.ask_bad() if self.random.random() < 0.15 else self.ask_good())
             if wait.cancelled_caught:
-                outcome = "disconnected" if leaves else "stuck"
-            self.tally[outcome] += 1
+                self.tally["disconnected" if leaves else "stuck"] += 1
             await anyio.sleep(self.random.uniform(0, 0.5))
 
-    async def request(self) -> str:
-        if self.random.random() < 0.15:
-            status, _ = await _ask(self.http, BAD[self.random.integers(len(BAD))])
-            return "bad, refused" if status in (400, 413) else "wrong"
-        at = self.random.integers(len(GOOD))
-        if (answer := await _ask(self.http, GOOD[at])) == self.expected[at]:
-            return "right"
-        return {429: "overloaded", 503: "out of memory"}.get(answer[0], "wrong")
+    async def ask_bad(self) -> None:
+        answer = await ask(self.http, BAD[self.random.integers(len(BAD))])
+        self.tally["bad, refused" if answer.status in (400, 413) else "wrong"] += 1
 
-    async def squeeze(self, backend: treadle.ComputeBackend) -> None:
-        """Every few seconds, take nearly all the memory that the limit leaves, for a moment."""
+    async def ask_good(self) -> None:
+        request = draw_good(self.random)
+        answer = await ask(self.http, request)
+        if answer.status == 200:
+            self.answered.append((request, answer))
+        else:
+            self.tally[{429: "overloaded", 503: "out of memory"}.get(answer.status, "wrong")] += 1
 
-        def ballast(spared: int) -> list[treadle.TensorLike]:
-            info = backend.memory.info()
-            pieces = (info.limit - info.used - spared) >> 16
-            return [backend.factory.empty(1 << 16, "uint8") for _ in range(pieces)]
-
-        while True:
-            await anyio.sleep(self.random.uniform(4, 12))
-            held = await backend.run(ballast, int(self.random.integers(1 << 20)))
-            try:
-                await anyio.sleep(self.random.uniform(1, 4))
-            finally:
-                held.clear()
+    async def compare_with_idle(self) -> None:
+        for request, answer in self.answered:
+            with anyio.fail_after(PATIENCE):
+                self.tally["right" if await ask(self.http, request) == answer else "wrong"] += 1
 
     async def holdings(self) -> tuple[int, int]:
         """The memory and pages in use, once nothing is running."""
@@ -119,47 +99,50 @@ class Soak:
                     return sum(backend["memory_usage"].values()), chat["pages"] - chat["free_pages"]
                 await anyio.sleep(0.1)
 
-    async def run(self, backend: treadle.ComputeBackend, seconds: float) -> dict[str, int]:
-        before = await self.holdings()
-        self.expected = [await _ask(self.http, request) for request in GOOD]
-        if {status for status, _ in self.expected} != {200}:
-            raise AssertionError("the idle server refused a good request")
-        async with background() as others, anyio.create_task_group() as clients:
-            others.start_soon(self.squeeze, backend)
+    async def run(self, seconds: float) -> list[Check]:
+        bytes_before, pages_before = await self.holdings()
+        for _ in range(WARM_UP_REQUESTS):
+            if (await ask(self.http, draw_good(self.random))).status != 200:
+                raise AssertionError("the idle server refused a good request")
+        async with anyio.create_task_group() as clients:
             for at in range(CLIENTS):
                 clients.start_soon(self.client, at % 5 == 0, anyio.current_time() + seconds)
-        after = await self.holdings()
-        faults = {"wrong": self.tally.pop("wrong", 0), "stuck": self.tally.pop("stuck", 0)}
-        return faults | {"bytes leaked": after[0] - before[0], "pages leaked": after[1] - before[1]}
+            settings = {"seconds": seconds, "seed": int(self.random.integers(1 << 31))}
+            response = await self.http.post("/stress", params=settings, timeout=seconds + PATIENCE)
+        measured = response.raise_for_status().json()
+        p99_lag, worst_lag = measured["lag"]
+        bytes_after, pages_after = await self.holdings()
+        await self.compare_with_idle()
+        return [
+            Check("wrong answers", self.tally["wrong"]),
+            Check("stuck requests", self.tally["stuck"]),
+            Check("bytes leaked", abs(bytes_after - bytes_before)),
+            Check("pages leaked", abs(pages_after - pages_before)),
+            Check("resident growth, MiB", growth(measured["resident"]) / 2**20, MOST_GROWTH_MIB),
+            Check("loop lag at p99, ms", p99_lag * 1e3, MOST_P99_LAG_MS),
+            Check("loop lag at worst, ms", worst_lag * 1e3, MOST_LAG_MS),
+        ]
 
 
-async def _rows(setting: Setting, seconds: float) -> list[Row]:
-    backend = treadle.registry.create("cpu", threads=setting.threads, memory_limit="400MiB")
-    app = create_app(
-        backend, DEFAULT_MODEL, DEFAULT_ENCODER, "q8_0", context=512, pages=128, max_queued=36
-    )
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_keep_alive=PATIENCE))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(server.serve, [listener])
-            async with httpx.AsyncClient(base_url=url, timeout=None, trust_env=False) as http:
-                soak = Soak(http, setting.generator)
-                faults = await soak.run(backend, seconds)
-            server.should_exit = True
-    if any(faults.values()):
-        raise AssertionError(f"the soak ended with {faults}, beside {soak.tally}")
-    if missed := {"right", "disconnected", "bad, refused", "out of memory"} - set(soak.tally):
-        raise AssertionError(f"the soak was too short to see any request end as: {missed}")
-    rows = [Row(f"soak: {what}", figure=n, unit="requests") for what, n in soak.tally.most_common()]
-    return rows + [Row(f"soak: {what}", figure=n, target="0") for what, n in faults.items()]
+def growth(samples: Sequence[int]) -> float:
+    """From the middle third's median to the last third's. The first third is warm-up."""
+    third = len(samples) // 3
+    return statistics.median(samples[2 * third :]) - statistics.median(samples[third : 2 * third])
 
 
-def run(setting: Setting, seconds: float = SECONDS) -> Iterator[Row]:
-    logging.getLogger("treadle").setLevel(logging.ERROR)
-    yield from anyio.run(_rows, setting, seconds)
+async def main(seconds: float = SECONDS) -> list[str]:
+    """Print the figures, and return what failed."""
+    async with server(cpu_quota()) as http:
+        soak = Soak(http, np.random.default_rng(0))
+        checks = await soak.run(seconds)
+    for outcome, count in soak.tally.most_common():
+        print(f"requests, {outcome}: {count}")
+    for check in checks:
+        print(f"{check.what}: {round(check.figure, 1)} (at most {check.most})")
+    unseen = [f"no request ended as {each!r}" for each in EXPECTED_OUTCOMES - set(soak.tally)]
+    return [check.what for check in checks if not check.passed] + unseen
 
 
 if __name__ == "__main__":
-    for row in run(Setting(cpu_quota(), np.random.default_rng(0)), *map(float, sys.argv[1:2])):
-        print(f"{row.job}: {row.figure}")
+    if failures := anyio.run(main, *map(float, sys.argv[1:2])):
+        sys.exit(f"The soak failed: {'; '.join(failures)}")
