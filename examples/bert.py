@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 from treadle import ComputeBackend, InvalidArgumentError, TensorLike, Weight
 
@@ -29,9 +29,9 @@ class Bert:
         longest = self.config["max_position_embeddings"]
         if (sentences := folder / "sentence_bert_config.json").exists():
             longest = json.loads(sentences.read_bytes())["max_seq_length"]
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.padding, tokenizer.truncation = None, Truncation(longest)
-        self.tokenizer = tokenizer.compile()
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer.no_padding()
+        self.tokenizer.enable_truncation(longest)
 
     @classmethod
     async def load(
@@ -42,7 +42,7 @@ class Bert:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, cut to the length that the model was trained on."""
-        return [self.tokenizer.encode(text).ids for text in texts]
+        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(list(texts))]
 
     def embed(self, texts: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """A unit vector for each list of tokens."""

@@ -34,7 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", help="such as cpu or cuda (default: the best available)")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N")
     parser.add_argument("--temperature", type=float, default=0, metavar="T", help="0 is greedy")
-    parser.add_argument("--raw", action="store_true", help="skip the chat template")
+    parser.add_argument("--raw", action="store_true", help="no chat template; control tokens count")
     parser.add_argument("--ignore-eos", action="store_true", help="go on past the end of the text")
     options = parser.parse_args()
     if options.max_tokens < 1 or not 0 <= options.temperature < math.inf:
@@ -80,13 +80,13 @@ async def generate(options: argparse.Namespace, path: Path, quantize: str) -> No
         capacity = min(len(prompt) + options.max_tokens - 1, context)
         conversation = Conversation(model, capacity, options.temperature, random.getrandbits(63))
         await conversation.prepare()
-        text = vocabulary.tokenizer.decode_stream(prompt, skip_special_tokens=True)
+        decode = vocabulary.decoder(prompt)
         times = [time.perf_counter()]
         async for token in conversation.stream(prompt):
             times.append(time.perf_counter())
             if token in vocabulary.stops and not options.ignore_eos:
                 break
-            show_text(text.step(token) or "")
+            show_text(decode(token))
         show_text("\n")
 
     log.info("Prompt: %d tokens, %.0f tokens/s", len(prompt), len(prompt) / (times[1] - times[0]))

@@ -90,7 +90,7 @@ class GPT2:
 
 async def main(options: argparse.Namespace) -> None:
     folder = locate(MODEL)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     async with treadle.registry.create(options.backend) as backend:
         model = GPT2(backend, folder)
         await model.load()

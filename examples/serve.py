@@ -134,14 +134,14 @@ class Reply:
         return api.usage(self._generation.prompt_length, self._count)
 
     async def pieces(self) -> AsyncIterator[str]:
-        decoder = self._vocabulary.tokenizer.decode_stream(skip_special_tokens=True)
+        decode = self._vocabulary.decoder()
         held, hold = "", max(map(len, self._stop), default=1) - 1  # It may begin a stop string.
         async for token in self._generation:
             self._count += 1
             if token in self._vocabulary.stops:
                 self.finish_reason = "stop"
                 break
-            held += decoder.step(token) or ""
+            held += decode(token)
             if found := [held.index(stop) for stop in self._stop if stop in held]:
                 held, self.finish_reason = held[: min(found)], "stop"
                 break
@@ -155,9 +155,9 @@ class Reply:
 def _encode(vocabulary: Vocabulary, messages: Sequence[api.Message]) -> list[int]:
     """A message that spells a control token could end its own turn, and speak as the system."""
     turns = [message.plain() for message in messages]
-    for token in vocabulary.tokenizer.added_tokens.values():
-        if token.special and any(token.content in turn["content"] for turn in turns):
-            raise ValueError(f"a message holds {token.content!r}, a control token of this model")
+    for turn in turns:
+        if token := vocabulary.controls.find(turn["content"]):
+            raise ValueError(f"a message holds {token!r}, a control token of this model")
     return vocabulary.encode_chat(turns)
 
 

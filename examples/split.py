@@ -156,11 +156,11 @@ async def generate(options: argparse.Namespace, path: Path) -> None:
     capacity = len(prompt) + options.max_tokens - 1
     parts = divide(path, "q8_0" if folder else None, options.workers, 1, capacity)
     async with pipeline(parts, options.memory_limit, options.address) as model:
-        text = vocabulary.tokenizer.decode_stream(prompt, skip_special_tokens=True)
+        decode = vocabulary.decoder(prompt)
         async for token in model.stream(prompt):
             if token in vocabulary.stops:
                 break
-            show_text(text.step(token) or "")
+            show_text(decode(token))
         show_text("\n")
 
 

@@ -150,7 +150,7 @@ class T5:
 
 async def main(options: argparse.Namespace) -> None:
     folder = locate(options.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     prompts = [tokenizer.encode(text.strip()).ids for text in options.prompts]
     async with treadle.registry.create(options.backend) as backend:
         model = T5(backend, folder)

@@ -1,7 +1,7 @@
 """Text to tokens and back, from a Hugging Face folder or from a GGUF's own metadata."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -10,8 +10,10 @@ from typing import Any, NoReturn, Self
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import AddedToken, CompiledTokenizer, Regex, Tokenizer, decoders, models
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models
 from tokenizers import pre_tokenizers as splitters
+
+from control_tokens import ControlTokens, token_ids
 
 _CONTRACTIONS = "'s|'t|'re|'ve|'m|'ll|'d"
 _SPACES = r"\s+(?!\S)|\s+"
@@ -38,7 +40,7 @@ _TURN_ENDS = "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|endoftext|>"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokenizer: CompiledTokenizer
+    tokenizer: Tokenizer
     template: str | None
     special: Mapping[str, str]
     """The text of `bos_token` and `eos_token`, for the template."""
@@ -55,7 +57,8 @@ class Vocabulary:
             return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
 
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.truncation = tokenizer.padding = None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
         config, jinja = settings("tokenizer_config.json"), folder / "chat_template.jinja"
         template = jinja.read_text("utf-8") if jinja.exists() else config.get("chat_template")
         if isinstance(template, list):
@@ -67,7 +70,7 @@ class Vocabulary:
         }
         stops = (settings("config.json") | settings("generation_config.json")).get("eos_token_id")
         stops = stops if isinstance(stops, list) else [stops]
-        return cls(tokenizer.compile(), template, special, frozenset(stops) - {None})
+        return cls(tokenizer, template, special, frozenset(stops) - {None})
 
     @classmethod
     def from_gguf(cls, metadata: Mapping[str, Any]) -> Self:
@@ -82,9 +85,10 @@ class Vocabulary:
         ids = {token: at for at, token in enumerate(tokens)}
         merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
         is_llama3 = split in _LLAMA3_NAMES
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=is_llama3, byte_level=True))
-        patterns = [splitters.Split(Regex(pattern)) for pattern in _SPLITS[split]]
-        tokenizer.pre_tokenizer = splitters.Sequence(patterns)
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=is_llama3))
+        patterns = [splitters.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
+        to_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = splitters.Sequence([*patterns, to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_tokens(
             [
@@ -100,19 +104,37 @@ class Vocabulary:
         stops |= {ids[token] for token in _TURN_ENDS if token in ids}
         opening = [named["bos"]] if fields.get("add_bos_token", is_llama3) else []
         template = metadata.get("tokenizer.chat_template")
-        return cls(tokenizer.compile(), template, special, frozenset(stops), opening)
+        return cls(tokenizer, template, special, frozenset(stops), opening)
 
     def encode(self, text: str) -> list[int]:
-        return [*self.opening, *self.tokenizer.encode(_checked(text)).ids]
+        """A raw prompt, which may spell control tokens."""
+        return [*self.opening, *token_ids(self.tokenizer, _checked(text))]
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        """Only the template makes control tokens. What a message spells stays text."""
+        controls = self.controls
+        if not any(controls.find(message["content"]) for message in messages):
+            return token_ids(self.tokenizer, self._render(messages), add_special_tokens=False)
+        hidden = [{**each, "content": controls.hide(each["content"])} for each in messages]
+        return controls.encode(self._render(hidden))
+
+    def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
+        """A function that gives the text of each new token, or "" until a letter is complete."""
+        stream = decoders.DecodeStream(list(prompt), skip_special_tokens=True)
+        return lambda token: stream.step(self.tokenizer, token) or ""
+
+    @cached_property
+    def controls(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
+
+    def _render(self, messages: Sequence[Mapping[str, str]]) -> str:
         try:
             text = self._compiled.render(
                 self.special, messages=messages, add_generation_prompt=True
             )
         except TemplateError as error:
             raise ValueError(f"this model's chat template failed: {error}") from error
-        return self.tokenizer.encode(_checked(text), add_special_tokens=False).ids
+        return _checked(text)
 
     @cached_property
     def _compiled(self) -> Template:
