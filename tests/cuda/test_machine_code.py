@@ -10,11 +10,11 @@ import pytest
 from cuda.stand_in.fake_cupy import SHARED_MEMORY
 from cuda.stand_in.machine import declared_parameters
 from treadle.core.layout import dense, paged, quantized
-from treadle.cuda import kernels
+from treadle.cuda import compiler, kernels
 from treadle.cuda.driver import Gpu
 from treadle.ops import PUBLIC, internal
 from treadle.quant import FORMATS
-from treadle_interfaces import DataType, QuantType
+from treadle_interfaces import DataType, KernelError, QuantType
 
 F32, F16, BF16, I32 = map(DataType, ("float32", "float16", "bfloat16", "int32"))
 OPS = PUBLIC | {op.name: op for op in (internal.copy, internal.full, internal.dequantize)}
@@ -165,6 +165,13 @@ def test_attention_uses_tensor_cores(compiled, dtype, dim):
 def test_the_other_ops_compile(compiled, dtype):
     for each in other_calls(dtype):
         assert compiled(each)
+
+
+@pytest.mark.parametrize("hidden", [1, 3])
+def test_a_triton_with_other_hidden_arguments_is_refused(hidden):
+    parameters = ",\n".join(f".param .u64 k_param_{at}" for at in range(4 + hidden))
+    with pytest.raises(KernelError, match=f"{hidden} hidden arguments"):
+        compiler.check_hidden_arguments(f".visible .entry k(\n{parameters}\n)", own_parameters=4)
 
 
 def test_these_tests_reach_every_kernel(target):

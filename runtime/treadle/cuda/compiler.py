@@ -59,6 +59,17 @@ def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, .
         yield path, tree
 
 
+def check_hidden_arguments(ptx: str, own_parameters: int) -> None:
+    """An untested Triton may hide more or fewer, and a launch would then pass it garbage."""
+    signature = ptx.partition(".entry")[2].partition(")")[0]
+    hidden = signature.count(".param ") - own_parameters
+    if hidden != len(HIDDEN_ARGUMENTS):
+        raise KernelError(
+            f"cuda: this Triton gives kernels {hidden} hidden arguments, but Treadle passes "
+            f"{len(HIDDEN_ARGUMENTS)}. Install a version that Treadle's CUDA extra allows"
+        )
+
+
 def build(variant: Variant, gpu: Gpu) -> Binary:
     """Triton keeps the result on disk. The pipeline is as deep as shared memory allows."""
     import triton
@@ -87,6 +98,7 @@ def build(variant: Variant, gpu: Gpu) -> Binary:
             compiled = triton.compile(source, target, options | {"num_stages": stages})
         except Exception as error:
             raise KernelError(f"cuda: Triton did not compile {source.name}: {error}") from error
+        check_hidden_arguments(compiled.asm["ptx"], len(variant.aligned))
         about = compiled.metadata
         assert about.global_scratch_size == about.profile_scratch_size == 0
         if about.shared <= gpu.shared_memory:

@@ -138,3 +138,6 @@ libdevice.cospi = _library_function(lambda x: np.cos(np.pi * x))
 # Stock Triton patches the language again at every call of a helper, which is most of its time.
 stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
 stock.InterpretedFunction.__call__ = lambda self, *args, **named: self.rewrite()(*args, **named)
+
+# Triton 3.6 calls `int` on a one-element array, which NumPy 2.4 refuses.
+tl.tensor.__index__ = lambda self: int(self.handle.data.item())
