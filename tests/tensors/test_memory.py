@@ -1,5 +1,6 @@
 import gc
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle.core import process
-from treadle.core.options import Options
 from treadle.tensors.memory import size_class
+from treadle_testkit.helpers import wait_for
 
-KIB = 1024
+KIB, MIB = 1 << 10, 1 << 20
 small = pytest.mark.mock_options(memory_limit="64KiB")
 
 
@@ -95,47 +95,62 @@ def test_accounts_balance_after_many_threads(mock_backend):
     assert mock_backend.memory.info().used == 0
 
 
-def test_options_come_from_arguments_and_then_the_environment(monkeypatch):
-    monkeypatch.setenv("TREADLE_MEMORY_LIMIT", "2GiB")
-    assert Options.read("cpu", memory_limit=None).memory_limit == 2**31
-    assert Options.read("cpu", memory_limit="1MB").memory_limit == 10**6
+@small
+def test_the_cache_gives_up_its_oldest_blocks_and_only_what_is_needed(mock_backend):
+    for size in 16, 8, 32:
+        mock_backend.factory.empty(size * KIB, "uint8")
+    held = mock_backend.factory.empty(20 * KIB, "uint8")
+    info = mock_backend.memory.info()
+    assert (info.used, info.cached) == (held.nbytes, (8 + 32) * KIB)
 
 
-@pytest.mark.parametrize("given", [{"memory_limit": 0}, {"memory_limit": "lots"}, {"thread": 2}])
-def test_a_bad_option_is_named(given):
-    with pytest.raises(treadle.InvalidArgumentError, match=f"cpu: bad option {next(iter(given))}="):
-        Options.read("cpu", **given)
+def test_with_no_limit_the_cache_follows_the_tensors_and_not_the_weights(host_backend):
+    cache = host_backend.factory.kv_cache(256, 256, 8, 64)
+    assert cache.nbytes >= 128 * MIB
+    for size in range(MIB, 16 * MIB, MIB // 8):
+        host_backend.factory.empty(size, "uint8")
+        assert host_backend.memory.info().cached <= (2 * 16 + 64) * MIB
 
 
-@pytest.mark.parametrize(
-    ("memberships", "files"),
-    [
-        (
-            "0::/pod/app",
-            {
-                "pod/app/cpu.max": "max 100000",
-                "pod/cpu.max": "250000 100000",
-                "pod/app/memory.max": "1048576",
-                "pod/memory.max": "max",
-            },
-        ),
-        (
-            "4:cpu,cpuacct:/docker/1\n3:memory:/docker/1",
-            {
-                "cpu/cpu.cfs_quota_us": "250000",
-                "cpu/cpu.cfs_period_us": "100000",
-                "memory/memory.limit_in_bytes": "1048576",
-            },
-        ),
-    ],
-    ids=["cgroup v2", "cgroup v1"],
-)
-def test_defaults_follow_the_containers_quota(tmp_path, monkeypatch, memberships, files):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64), raising=False)
-    assert process.cpu_quota(tmp_path) == 64
-    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": memberships, **named}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert process.cpu_quota(tmp_path) == 3
-    assert process.host_memory(tmp_path) == (2**20, 2**20)
+def test_a_crowd_of_tiny_tensors_is_not_all_cached(host_backend):
+    crowd = [host_backend.factory.empty(1) for _ in range(5000)]
+    blocks = [weakref.ref(tensor.buffer.block.handle) for tensor in crowd]
+    crowd.clear()
+    host_backend.factory.empty(1)
+    assert sum(block() is not None for block in blocks) < 2000
+
+
+def test_what_will_not_be_cached_is_freed_as_it_is_dropped(host_backend):
+    held = [host_backend.factory.kv_cache(4, 4, 1, 8), host_backend.factory.ones(4)]
+    blocks = [weakref.ref(each.buffer.block.handle) for each in held]
+    del held[0]
+    assert blocks[0]() is None
+    wait_for(host_backend.shutdown)
+    del held[0]
+    assert blocks[1]() is None
+
+
+def test_a_finalizer_in_a_dead_cycle_still_has_its_tensors(host_backend):
+    seen = []
+
+    class Session:
+        def __del__(self):
+            host_backend.factory.full(4, 7)
+            seen.append(self.state.tolist())
+
+    session = Session()
+    session.state, session.cycle = host_backend.factory.ones(4), session
+    del session
+    gc.collect()
+    assert seen == [[1] * 4]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_childs_writes_stay_its_own(host_backend):
+    values = np.asarray(host_backend.factory.ones(MIB))
+    if (child := os.fork()) == 0:
+        values[:] = 2
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert (values == 1).all()

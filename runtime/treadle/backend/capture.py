@@ -23,6 +23,16 @@ from treadle_interfaces import DTypeError, GraphError, ShapeError, UnsupportedEr
 T = TypeVar("T")
 
 
+class _Borrowed(Buffer):
+    """One of a recorder's blocks, until the captured function drops it."""
+
+    lender: Recorder | None = None
+
+    def __del__(self) -> None:
+        if self.lender is not None:
+            self.lender.take_back(self)
+
+
 class Recorder:
     """Collects launches, and plans their memory.
 
@@ -35,7 +45,7 @@ class Recorder:
         self.launches: list[Launch] = []
         self._spare: defaultdict[int, list[Block]] = defaultdict(list)
         self._backing: dict[int, Buffer] = {}
-        self._lent: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._lent: weakref.WeakSet[_Borrowed] = weakref.WeakSet()
 
     def lend(self, op: str, size: int, owner: Owner) -> Buffer:
         if self._spare[size]:
@@ -44,7 +54,8 @@ class Recorder:
             backing = self._dispatcher.pool.lend(op, size, self._dispatcher)
             block = backing.block
             self._backing[block.address] = backing
-        buffer = Buffer(block, owner, self)
+        buffer = _Borrowed(block, owner)
+        buffer.lender = self
         self._lent.add(buffer)
         return buffer
 
@@ -53,7 +64,7 @@ class Recorder:
 
     def pinned(self, operand: Any) -> Any:
         """The operand, holding the graph's own memory in place of a loan of it."""
-        if operand.buffer.lender is not self:
+        if operand.buffer not in self._lent:
             return operand
         backing = self._backing[operand.buffer.block.address]
         return type(operand)(operand.layout, backing, operand.address)

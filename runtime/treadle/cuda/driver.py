@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.layout import Layout
+from treadle.core.lifetimes import releasing
 from treadle.core.process import Resident
 from treadle.tensors.memory import Block, Buffer
 from treadle_interfaces import BackendUnavailableError, DeviceLostError, KernelError
@@ -133,8 +133,8 @@ class Driver(Resident):
         try:
             # A thread with no context has nothing to go back to, and trying would make one.
             previous = runtime.getDevice() if self._cuda.driver.ctxGetCurrent() else own
-            runtime.setDevice(own)
             try:
+                runtime.setDevice(own)
                 yield
             finally:
                 if previous != own:
@@ -254,19 +254,16 @@ class Driver(Resident):
         return array.data.ptr, array, self._handle(lambda _: self._stream.synchronize(), array)
 
     def _handle(self, free: Callable[[Any], object], resource: Any) -> object:
-        """An object that frees the resource when it goes.
+        """An object that frees the resource when it goes."""
+        unfreed = iter([resource])  # An interrupted release is repeated, and must not free twice.
 
-        It is an array because the cycle collector ignores those. Anything else would be finalized
-        along with a tensor in a dead cycle, just as the pool takes that tensor's block back.
-        """
-        handle = np.empty(0)
-        weakref.finalize(handle, self._release, free, resource).atexit = False
-        return handle
+        def release() -> None:
+            # A lost device's memory goes with the process.
+            with suppress(KernelError), self._current():
+                for each in unfreed:
+                    free(each)
 
-    def _release(self, free: Callable[[Any], object], resource: Any) -> None:
-        # A lost device's memory goes with the process.
-        with suppress(KernelError), self._current():
-            free(resource)
+        return releasing(release)
 
 
 def _issue(commands: Iterable[Command], stream: Any) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.layout import Layout, dense, strided
-from treadle.core.sizes import ALIGNMENT
-from treadle.tensors.memory import Block, Buffer
+from treadle.core.sizes import ALIGNMENT, aligned
+from treadle.tensors.memory import SMALL_BLOCK, Block, Buffer
 from treadle_interfaces import DataType
 
 if TYPE_CHECKING:
@@ -20,23 +20,33 @@ if TYPE_CHECKING:
 
 BEYOND_CACHE = 16 << 20
 """Outputs of this many bytes leave the cache before they are read, and get their own kernels."""
-_WORTH_MAPPING = 1 << 20
+_SMALL_LASTING_BLOCK = 8 * mmap.PAGESIZE
+"""From here on, rounding up to whole pages wastes at most an eighth."""
 
 
 def allocate(nbytes: int, lasting: bool = False) -> Block:
-    memory: NDArray[np.uint8]
-    if lasting and nbytes >= _WORTH_MAPPING:  # `malloc` may keep an unloaded model's memory.
-        try:
-            pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        except OSError as error:
-            raise MemoryError(str(error)) from error
-        with suppress(AttributeError, OSError):  # Huge pages fill faster, where there are any.
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        memory = np.frombuffer(pages, np.uint8)
-    else:
+    """Memory for one block, which goes back to the system with the block if it is not small.
+
+    Small blocks share the C heap, because Linux allows a process only about 65,000 mappings.
+    Lasting blocks are few, so smaller ones are mapped too.
+    """
+    if nbytes < (_SMALL_LASTING_BLOCK if lasting else SMALL_BLOCK):
         memory = np.empty(nbytes + ALIGNMENT, np.uint8)
+    else:
+        memory = _map_pages(nbytes)
     start = memory.ctypes.data
-    return Block(start + -start % ALIGNMENT, nbytes, memory)
+    return Block(aligned(start), nbytes, memory)
+
+
+def _map_pages(nbytes: int) -> NDArray[np.uint8]:
+    try:
+        # A private mapping, so that a forked child's writes stay its own.
+        pages = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(str(error)) from error
+    with suppress(AttributeError, OSError):  # Huge pages fill faster, where there are any.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 class _Window:

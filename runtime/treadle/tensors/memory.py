@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import gc
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from treadle.core.process import Resident
+from treadle.core.lifetimes import Watch, new_token
+from treadle.core.process import Resident, trim_heap
 from treadle.core.sizes import ALIGNMENT, aligned, readable
 from treadle_interfaces import MemoryInfo, OutOfMemoryError
 
 if TYPE_CHECKING:
     from treadle.tensors.tensor import Owner
 
+SMALL_BLOCK = 1 << 20
+"""Host blocks under this size may come from the C heap, which keeps what is freed."""
+_HEAP_SLACK = 32
+"""The heap is trimmed each time that it has been handed one part in this many of the budget."""
 _CACHE_FLOOR = 64 << 20
+"""The cache may hold this much even where tensors are few and small."""
+_MOST_SPARES = 1024
+"""Cached blocks of one size. Each comes with Python objects, which the limit does not count."""
+_LONG_QUEUE = 64
+"""More returns than this are worth settling, rather than adding up at each reading."""
 
 
 class Block(NamedTuple):
     """Device memory, which lives as long as `handle` does.
 
-    Free it with `weakref.finalize` on something outside any cycle, not with a `__del__` on
-    `handle`: the cycle collector would run that while the pool takes the block back.
+    `treadle.core.lifetimes.releasing` makes a handle that calls a device's own free function.
     """
 
     address: int
@@ -36,26 +45,43 @@ class Allocator(Protocol):
     def allocate(self, nbytes: int, lasting: bool) -> Block: ...
 
 
-class Lender(Protocol):
-    def take_back(self, buffer: Buffer) -> None: ...
+class _Loan(Watch):
+    """The pool's record of a buffer. It joins the pool's queue of returns when the buffer goes."""
+
+    __slots__ = ("block", "is_weight", "nbytes", "return_number")
+
+    nbytes: int
+    block: Block | None
+    """Kept for reuse. Without it, the memory is freed along with the buffer."""
+    is_weight: bool
+    """Whether it was lent as lasting, as weights and key-value caches are."""
+    return_number: int
+    """Its place among all returns, which tells the oldest cached block."""
 
 
 class Buffer:
-    """A block on loan. Tensors, graphs and exports refer to it, and the last to go returns it."""
+    """A block in use. Tensors, graphs and exports refer to it, and the last to go returns it."""
 
-    __slots__ = ("__weakref__", "block", "label", "lasting", "lender", "owner", "readonly")
+    __slots__ = ("__weakref__", "_loan", "_token", "block", "label", "owner", "readonly")
 
-    def __init__(
-        self, block: Block, owner: Owner, lender: Lender | None = None, lasting: bool = False
-    ) -> None:
-        self.block, self.owner, self.lender, self.lasting = block, owner, lender, lasting
+    _token: object
+
+    def __init__(self, block: Block, owner: Owner) -> None:
+        self.block, self.owner = block, owner
         self.readonly = False
         self.label: str | None = None
         """The name of the weight that it holds."""
+        self._loan: _Loan | None = None
 
-    def __del__(self) -> None:
-        if self.lender is not None:
-            self.lender.take_back(self)
+    @property
+    def lasting(self) -> bool:
+        """Whether its memory is freed as soon as it goes, and never reused."""
+        return self._loan is None or self._loan.block is None
+
+    @lasting.setter
+    def lasting(self, lasting: bool) -> None:
+        if self._loan is not None:
+            self._loan.block = None if lasting else self.block
 
 
 def size_class(nbytes: int) -> int:
@@ -64,20 +90,40 @@ def size_class(nbytes: int) -> int:
 
 
 class MemoryPool(Resident):
-    """Counts a backend's memory, refuses what would pass the limit, and caches freed blocks."""
+    """Counts a backend's memory, refuses what would pass the limit, and caches freed blocks.
+
+    Dropping a buffer runs no Python code, which would swallow a `KeyboardInterrupt`. It only puts
+    the buffer's loan in a queue, which the pool settles when it is next asked for memory.
+
+    An interrupt may also cut the pool's own work short. That can free a block early or leave a
+    total wrong, but a block is never in two places. So the totals are then counted afresh.
+    """
 
     def __init__(self, engine: Allocator, limit: int | None) -> None:
         super().__init__()
         self._engine, self._wanted_limit = engine, limit
-        self._free: defaultdict[int, list[Block]] = defaultdict(list)
-        self._cached = self._peak = self._limit = 0
+        self._limit = 0
         self._caching = False
-        self.used = 0
+        self._loans: set[_Loan] = set()
+        self._returned: deque[_Loan] = deque()
+        self._on_return = self._returned.append
+        self._spares: defaultdict[int, deque[_Loan]] = defaultdict(deque)
+        """The cache: settled loans by size, oldest first."""
+        self._returns = 0
+        self._used = self._peak = 0
+        self._held = 0
+        """What is in use or cached."""
+        self._weights = 0
+        """The part of `_used` that was lent as lasting."""
+        self._working_peak = 0
+        """The most that other tensors have needed at once, since the last `trim`."""
+        self._freed_to_heap = 0
         self.after_fork()
 
     def after_fork(self) -> None:
-        # Reentrant, because the garbage collector can return a buffer at any point.
+        # Reentrant, because a finalizer or a signal handler can run an op at any point.
         self._lock = threading.RLock()
+        self._needs_recount = True  # Another thread may have been halfway through a change.
 
     def limit_within(self, total: int) -> int:
         return total if self._wanted_limit is None else min(total, self._wanted_limit)
@@ -86,51 +132,125 @@ class MemoryPool(Resident):
         self._limit, self._caching = self.limit_within(total), True
 
     def close(self) -> None:
-        self._caching = False
-        self.trim()
+        with self._lock:
+            self._caching = False
+            for loan in self._loans.copy():
+                loan.block = None  # Nobody may come to settle it.
+            self.trim()
 
     def lend(self, op: str, size: int, owner: Owner, lasting: bool = False) -> Buffer:
         """A buffer of `size` bytes. A lasting one, such as a weight's, is never cached."""
         with self._lock:
-            blocks = self._free.get(size)
-            if blocks and not lasting:
-                block = blocks.pop()
-                self._cached -= size
-            else:
-                block = self._allocate(op, size, lasting)
-            self.used += size
-            if self.used > self._peak:
-                self._peak = self.used
-        return Buffer(block, owner, self, lasting)
+            try:
+                self._settle()
+                spares = None if lasting else self._spares.get(size)
+                block = spares.pop().block if spares else None
+                if block is None:
+                    block = self._allocate(op, size, lasting)
+                buffer = Buffer(block, owner)
+                buffer._token = token = new_token()
+                buffer._loan = loan = _Loan(token, self._on_return)
+                loan.nbytes = size
+                loan.is_weight = lasting
+                loan.block = block if self._caching and not lasting else None
+                self._loans.add(loan)
+                self._used = used = self._used + size
+                if used > self._peak:
+                    self._peak = used
+                return buffer
+            except BaseException:
+                self._needs_recount = True
+                raise
 
-    def take_back(self, buffer: Buffer) -> None:
-        block = buffer.block
-        with self._lock:
-            self.used -= block.nbytes
-            if self._caching and not buffer.lasting:
-                self._free[block.nbytes].append(block)
-                self._cached += block.nbytes
+    def _settle(self) -> None:
+        """Take the buffers that have gone off the accounts, and cache their blocks."""
+        try:
+            if self._needs_recount:
+                self._recount()
+            while self._returned:
+                loan = self._returned.popleft()
+                try:
+                    self._loans.remove(loan)
+                except KeyError:  # It was interrupted before it was counted.
+                    continue
+                size = loan.nbytes
+                self._used -= size
+                if loan.block and len(spares := self._spares[size]) < _MOST_SPARES:
+                    loan.return_number = self._returns = self._returns + 1
+                    spares.append(loan)
+                else:
+                    self._free(loan)
+        except BaseException:
+            self._needs_recount = True
+            raise
+
+    def _recount(self) -> None:
+        # A loan whose buffer has gone, but which is not in the queue, was being settled.
+        gone = {loan for loan in self._loans.copy() if loan() is None}
+        self._loans -= gone.difference(self._returned.copy())
+        self._used = sum(loan.nbytes for loan in self._loans)
+        self._weights = sum(loan.nbytes for loan in self._loans if loan.is_weight)
+        self._held = self._used + sum(size * len(spares) for size, spares in self._spares.items())
+        self._needs_recount = False
+
+    def _free(self, loan: _Loan) -> None:
+        loan.block = None
+        self._held -= loan.nbytes
+        if loan.is_weight:
+            self._weights -= loan.nbytes
+        if loan.nbytes < SMALL_BLOCK:
+            self._freed_to_heap += loan.nbytes
 
     def require(self, op: str, nbytes: int) -> None:
         """Raise unless `nbytes` more would fit."""
-        if self.used + nbytes > self._limit >= nbytes:
-            # Tensors in fresh reference cycles are free in all but name. A full collection would
-            # stall the event loop.
-            gc.collect(1)
-        if self.used + nbytes > self._limit:
-            raise self._refusal(op, nbytes, f"the limit is {readable(self._limit)}")
+        with self._lock:
+            self._settle()
+            if self._used + nbytes > self._limit >= nbytes:
+                # Tensors in fresh reference cycles are free in all but name. A full collection
+                # would stall the event loop.
+                gc.collect(1)
+                self._settle()
+            if self._used + nbytes > self._limit:
+                raise self._refusal(op, nbytes, f"the limit is {readable(self._limit)}")
 
     def _allocate(self, op: str, size: int, lasting: bool) -> Block:
         self.require(op, size)
-        need = self.used + size
-        if need + self._cached > min(self._limit, 2 * max(need, self._peak) + _CACHE_FLOOR):
-            self.trim()
+        budget = self._budget(size, lasting)
+        self._evict(self._held + size - budget)
+        if self._freed_to_heap > budget // _HEAP_SLACK:
+            self._trim_heap()
         while True:
             try:
-                return self._engine.allocate(size, lasting)
+                block = self._engine.allocate(size, lasting)
+                break
             except MemoryError:
-                if not self.trim():
+                if not self._evict(size):
                     raise self._refusal(op, size, "the device has no more") from None
+        self._held += size
+        self._weights += size if lasting else 0
+        return block
+
+    def _budget(self, size: int, lasting: bool) -> int:
+        """The most that may be in use or cached, once `size` more bytes are lent.
+
+        Weights earn the cache no room, or a large model would let it grow as large again.
+        """
+        weights = self._weights + (size if lasting else 0)
+        self._working_peak = max(self._working_peak, self._used + size - weights)
+        return min(self._limit, weights + 2 * self._working_peak + _CACHE_FLOOR)
+
+    def _evict(self, nbytes: int) -> int:
+        """Free cached blocks, oldest first, until they come to `nbytes`. Returns their total."""
+        freed = 0
+        while freed < nbytes and (stocked := list(filter(None, self._spares.values()))):
+            oldest = min(stocked, key=lambda spares: spares[0].return_number).popleft()
+            freed += oldest.nbytes
+            self._free(oldest)
+        return freed
+
+    def _trim_heap(self) -> None:
+        self._freed_to_heap = 0
+        trim_heap()
 
     def _refusal(self, op: str, nbytes: int, reason: str) -> OutOfMemoryError:
         message = f"{op}: needs {readable(nbytes)} with {readable(self.used)} in use, but {reason}"
@@ -138,12 +258,38 @@ class MemoryPool(Resident):
 
     def trim(self) -> int:
         with self._lock:
-            self._free, freed, self._cached = defaultdict(list), self._cached, 0
-        return freed
+            _, cached = self._balances()
+            self._settle()
+            self._needs_recount = True
+            self._spares.clear()
+            self._working_peak = 0
+            self._trim_heap()
+        return cached
+
+    @property
+    def used(self) -> int:
+        return self._balances()[0]
+
+    def _balances(self) -> tuple[int, int]:
+        """The bytes in use and cached.
+
+        It seldom takes the lock, whose holder may be waiting for the device.
+        """
+        if self._needs_recount or len(self._returned) > _LONG_QUEUE:
+            with self._lock:
+                self._settle()
+        used = self._used
+        cached = self._held - used
+        for loan in self._returned.copy():
+            if loan in self._loans:
+                used -= loan.nbytes
+                cached += loan.nbytes if loan.block else 0
+        return max(0, used), max(0, cached)  # Other threads may have changed them meanwhile.
 
     def info(self) -> MemoryInfo:
         total, available = self._engine.memory()
-        limit, used, cached = self.limit_within(total), self.used, self._cached
+        limit = self.limit_within(total)
+        used, cached = self._balances()
         return MemoryInfo(
             total=total,
             free=max(0, min(limit - used, available + cached)),
