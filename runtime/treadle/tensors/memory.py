@@ -169,10 +169,9 @@ class MemoryPool(Resident):
                 self._recount()
             while self._returned:
                 loan = self._returned.popleft()
-                try:
-                    self._loans.remove(loan)
-                except KeyError:  # It was interrupted before it was counted.
+                if loan not in self._loans:  # An interrupt came before it was counted.
                     continue
+                self._loans.remove(loan)
                 size = loan.nbytes
                 self._used -= size
                 if loan.block and len(spares := self._spares[size]) < _MOST_SPARES:
