@@ -104,7 +104,8 @@ class MemoryPool(Resident):
         self._engine, self._wanted_limit = engine, limit
         self._limit = 0
         self._caching = False
-        self._loans: set[_Loan] = set()
+        self._loans: dict[_Loan, int] = {}
+        """The loans that `_used` counts, with their sizes."""
         self._returned: deque[_Loan] = deque()
         self._on_return = self._returned.append
         self._spares: defaultdict[int, deque[_Loan]] = defaultdict(deque)
@@ -153,7 +154,7 @@ class MemoryPool(Resident):
                 loan.nbytes = size
                 loan.is_weight = lasting
                 loan.block = block if self._caching and not lasting else None
-                self._loans.add(loan)
+                self._loans[loan] = size
                 self._used = used = self._used + size
                 if used > self._peak:
                     self._peak = used
@@ -169,10 +170,9 @@ class MemoryPool(Resident):
                 self._recount()
             while self._returned:
                 loan = self._returned.popleft()
-                if loan not in self._loans:  # An interrupt came before it was counted.
+                size = self._loans.pop(loan, None)
+                if size is None:  # An interrupt came before it was counted.
                     continue
-                self._loans.remove(loan)
-                size = loan.nbytes
                 self._used -= size
                 if loan.block and len(spares := self._spares[size]) < _MOST_SPARES:
                     loan.return_number = self._returns = self._returns + 1
@@ -186,8 +186,9 @@ class MemoryPool(Resident):
     def _recount(self) -> None:
         # A loan whose buffer has gone, but which is not in the queue, was being settled.
         gone = {loan for loan in self._loans.copy() if loan() is None}
-        self._loans -= gone.difference(self._returned.copy())
-        self._used = sum(loan.nbytes for loan in self._loans)
+        for loan in gone.difference(self._returned.copy()):
+            del self._loans[loan]
+        self._used = sum(self._loans.values())
         self._weights = sum(loan.nbytes for loan in self._loans if loan.is_weight)
         self._held = self._used + sum(size * len(spares) for size, spares in self._spares.items())
         self._needs_recount = False
