@@ -1,7 +1,17 @@
-"""The attention kernel, over the paged layout.
+"""Flash attention over the paged layout.
 
-A query meets its keys in segments that start at fixed positions, and every sum runs in key
-order, so its result does not depend on which queries share its tile.
+A row is one query head of one token. A tile is a few rows that share a sequence and a kv head, so
+they read each key once between them. A tile meets its keys one segment at a time:
+
+    scores = q @ k.T + bias                          _score, _add_bias
+    weights = exp(scores - max(scores))              _softmax_step
+    output = output * old + (weights @ v) * new      _accumulate_values
+
+where `old` and `new` bring the earlier segments and this one to a common maximum. At the end,
+`_normalize` divides the output by the sum of all weights.
+
+Segments start at fixed positions and every sum runs in key order, so a row's result does not
+depend on which rows share its tile, or on which threads take its segments.
 """
 
 from dataclasses import dataclass
@@ -45,31 +55,37 @@ from treadle.cpu.vector import (
 from treadle.ops.rows import LOWEST
 
 MOST_ROWS = 6
-COLUMNS = 4 if TARGET.registers == 32 else 2
-SEGMENT_RUNS = 256 // LANES
-STRIDE = 256 + LANES
-SCORES = MOST_ROWS * STRIDE
+KEY_COLUMNS = 4 if TARGET.registers == 32 else 2
+"""Runs of keys that are scored at once, each in a register."""
+MOST_SEGMENT_KEYS = 256
+SEGMENT_RUNS = MOST_SEGMENT_KEYS // LANES
+SCORES_STRIDE = MOST_SEGMENT_KEYS + LANES
+"""A row of scores has room for a whole register to be stored at its last key."""
+_SCORES_SIZE = MOST_ROWS * SCORES_STRIDE
 HIDDEN = -0.0
 """The weight of a key that a query may not see. By its sign, even a NaN value is skipped."""
 
+# The cells of one partial result.
+PARTIAL_MAX, PARTIAL_SUM, PARTIAL_OUTPUT = 0, 1, LANES
+
 
 @dataclass(frozen=True)
-class Height(Static):
+class TileShape(Static):
     rows: int
-    columns: int
-    """Registers of values at a time, which for small heads is fewer than of keys."""
+    value_columns: int
+    """Registers of values at a time, which for small heads is fewer than `KEY_COLUMNS`."""
 
 
 class Queries(NamedTuple):
-    """One row for each token and each head of a kv head's group."""
-
     q: Heads
     out: Heads
     rows: int
+    """For each kv head: one for each token and each query head of its group."""
     group: int
+    """Query heads for each kv head."""
     scale: float
-    work: Own
-    """For each row of a tile: the scaled query, then the weighted values so far."""
+    scratch: Own
+    """For each row of a tile: its scaled query, then its output so far, each `padded_dim` long."""
     padded_dim: int
 
 
@@ -85,18 +101,297 @@ class Bias(NamedTuple):
     """If not 0, a row has this many entries, by how far back the key is."""
 
 
-class Parts(NamedTuple):
-    """Where threads share a query's keys, and each segment's result waits to be merged."""
+class Unpaged(NamedTuple):
+    """Keys and values that are not in a cache. A thread lays out one segment of them at a time."""
 
-    ways: int
-    results: Any
-    """For each row and segment: a peak, a mass, and from `LANES` on the weighted values."""
+    k: Heads
+    v: Heads
+
+
+class Partials(NamedTuple):
+    """Where threads share a row's keys, each segment's result waits here to be merged."""
+
+    threads: int
+    """That share each tile."""
+    data: Any
     segments: int
+    """For each row."""
     size: int
+    """Of one partial result."""
+
+
+class _QueryTile(NamedTuple):
+    kv_head: int
+    sequence: int
+    first_row: int
+    rows: int
+
+
+class _Segment(NamedTuple):
+    first_key: int
+    keys: int
+
+
+class _State(NamedTuple):
+    """A thread's working memory. All but `run_offsets` have an entry for each row of its tile."""
+
+    queries: Pointer
+    outputs: Pointer
+    stride: int
+    """From row to row, in `queries` and `outputs`."""
+    lengths: Pointer
+    """How many keys come up to and including the row's own position."""
+    maxes: Pointer
+    sums: Pointer
+    """The largest score so far, and the sum of the weights, which are relative to it."""
+    old_factors: Pointer
+    new_factors: Pointer
+    """What the output so far, and this segment's, are multiplied by as they are merged."""
+    scores: Pointer
+    """This segment's scores, which are then replaced by their weights."""
+    run_offsets: Pointer
+    """Where each of this segment's runs starts in the cache."""
+
+
+def attend(
+    chunk: int,
+    split: Split,
+    shape: TileShape,
+    queries: Queries,
+    cache: Pages,
+    paging: Paging,
+    mask: Mask | None,
+    bias: Bias | None,
+    unpaged: Unpaged | None,
+    partials: Partials | None,
+) -> int:
+    """The items are the rows of each kv head in turn."""
+    state = _State(
+        queries=mine(queries.scratch),
+        outputs=mine(queries.scratch) + queries.padded_dim,
+        stride=2 * queries.padded_dim,
+        lengths=stack("int64", MOST_ROWS),
+        maxes=stack("float32", MOST_ROWS),
+        sums=stack("float32", MOST_ROWS),
+        old_factors=stack("float32", MOST_ROWS),
+        new_factors=stack("float32", MOST_ROWS),
+        scores=stack("float32", _SCORES_SIZE),
+        run_offsets=stack("int64", SEGMENT_RUNS),
+    )
+    segment_keys = SEGMENT_RUNS * cache.width
+    start, step = 0, segment_keys
+    if partials is not None:  # Several chunks have the same rows, and take their segments in turn.
+        chunk, turn = divmod(chunk, partials.threads)
+        start, step = turn * segment_keys, partials.threads * segment_keys
+
+    item, end = chunk * split.each, minimum((chunk + 1) * split.each, split.items)
+    while item < end:
+        tile = _next_tile(queries, paging, item, minimum(shape.rows, end - item))
+        problem, longest = _load_queries(state, tile, queries, paging, cache.dim)
+        if problem != 0:
+            return problem
+        for first_key in range(start, longest, step):
+            segment = _Segment(first_key, minimum(segment_keys, longest - first_key))
+            if unpaged is None:
+                problem = _find_runs(state, tile, segment, cache, paging)
+                if problem != 0:
+                    return problem
+            else:
+                _lay_out_runs(state, tile, segment, cache, unpaged, queries.scratch.member)
+            _score(state, shape, segment, cache)
+            seen_by_all = _softmax_step(state, tile, segment, queries, mask, bias)
+            _accumulate_values(state, shape, segment, cache, seen_by_all)
+            if partials is not None:
+                _set_aside(state, tile, partials, item, first_key // segment_keys, cache.dim)
+        if partials is None:
+            for row in range(tile.rows):
+                token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
+                output = state.outputs + row * state.stride
+                _normalize(head_of(queries.out, token, head), output, state.sums[row], cache.dim)
+        item += tile.rows
+    return 0
+
+
+def merge_partials(
+    chunk: int,
+    split: Split,
+    queries: Queries,
+    dim: int,
+    segment_keys: int,
+    paging: Paging,
+    partials: Partials,
+) -> None:
+    """With the same arithmetic as when one thread takes a row's segments in turn."""
+    output = mine(queries.scratch)
+    row_max, row_sum = stack("float32", 1), stack("float32", 1)
+    for item in part(split, chunk):
+        kv_head, row = divmod(item, queries.rows)
+        token, head = _token_and_head(queries, kv_head, row)
+        position = paging.positions[token] if paging.sequences[token] >= 0 else -1
+        _reset(row_max, row_sum, output, dim)
+        for segment in range(minimum(position // segment_keys + 1, partials.segments)):
+            partial = _partial(partials, item, segment)
+            old, new = _merge_softmax(row_max, row_sum, partial[PARTIAL_MAX], partial[PARTIAL_SUM])
+            for i in range(0, dim, LANES):
+                added = load(partial + (PARTIAL_OUTPUT + i)) * new
+                store(output + i, fma(load(output + i), old, added))
+        _normalize(head_of(queries.out, token, head), output, row_sum[0], dim)
+
+
+# Queries
 
 
 @routine
-def _add(scores: Pointer, count: int, terms: Pointer, stride: int) -> None:
+def _token_and_head(queries: Queries, kv_head: int, row: int) -> tuple[int, int]:
+    token, within_group = divmod(row, queries.group)
+    return token, kv_head * queries.group + within_group
+
+
+@routine
+def _next_tile(queries: Queries, paging: Paging, item: int, most_rows: int) -> _QueryTile:
+    """The rows from `item` on, for as long as they have one kv head and one sequence."""
+    kv_head, first_row = divmod(item, queries.rows)
+    sequence = paging.sequences[first_row // queries.group]
+    most_rows = minimum(most_rows, queries.rows - first_row)
+    rows = 1
+    while rows < most_rows and paging.sequences[(first_row + rows) // queries.group] == sequence:
+        rows += 1
+    return _QueryTile(kv_head, sequence, first_row, rows)
+
+
+@routine
+def _load_queries(
+    state: _State, tile: _QueryTile, queries: Queries, paging: Paging, dim: int
+) -> tuple[int, int]:
+    """Start a tile. Returns a fault or 0, and the most keys that any of its rows has."""
+    longest = 0
+    for row in range(tile.rows):
+        token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
+        position = paging.positions[token]
+        problem = paged.token_fault(paging, tile.sequence, position)
+        if problem != 0:
+            return problem, 0
+        is_padding = tile.sequence < 0
+        state.lengths[row] = 0 if is_padding else position + 1
+        longest = maximum(longest, state.lengths[row])
+
+        query, scaled = head_of(queries.q, token, head), state.queries + row * state.stride
+        for i in range(0, queries.padded_dim, LANES):
+            store(scaled + i, load(query + i, dim - i) * queries.scale)
+        output = state.outputs + row * state.stride
+        _reset(state.maxes + row, state.sums + row, output, queries.padded_dim)
+    return 0, longest
+
+
+# Keys
+
+
+@routine
+def _run_count(segment: _Segment, cache: Pages) -> int:
+    return (segment.keys + cache.width - 1) // cache.width
+
+
+@routine
+def _find_runs(
+    state: _State, tile: _QueryTile, segment: _Segment, cache: Pages, paging: Paging
+) -> int:
+    """Look a segment up in the block table. Returns a fault or 0."""
+    pages = row_of(paging.table, tile.sequence)
+    entry, run_in_page = divmod(segment.first_key // cache.width, cache.runs)
+    for run in range(_run_count(segment, cache)):
+        page = pages[entry]
+        if not 0 <= page < cache.pages:
+            return fault(BAD_PAGE, page)
+        state.run_offsets[run] = paged.run_offset(cache, page, tile.kv_head, run_in_page)
+        run_in_page += 1
+        if run_in_page == cache.runs:
+            entry, run_in_page = entry + 1, 0
+    return 0
+
+
+@routine
+def _lay_out_runs(
+    state: _State, tile: _QueryTile, segment: _Segment, cache: Pages, unpaged: Unpaged, thread: int
+) -> None:
+    """Copy a segment into this thread's part of `cache`, which here is only scratch."""
+    run_size = 2 * cache.dim * LANES
+    for run in range(_run_count(segment, cache)):
+        state.run_offsets[run] = (thread * SEGMENT_RUNS + run) * run_size
+        target, first = cache.data + state.run_offsets[run], segment.first_key + run * LANES
+        paged.fill_run(target, cache.dim, unpaged.k, unpaged.v, tile.sequence, tile.kv_head, first)
+
+
+@routine
+def _score(state: _State, shape: TileShape, segment: _Segment, cache: Pages) -> None:
+    """`scores = q @ k.T`."""
+    runs = _run_count(segment, cache)
+    # The last step may reach past the last run. Give it keys to read, whose scores go unused.
+    for run in range(runs, minimum(runs + KEY_COLUMNS, SEGMENT_RUNS)):
+        state.run_offsets[run] = state.run_offsets[0]
+    for run in range(0, runs, KEY_COLUMNS):
+        scores = zeros("float32", shape.rows, KEY_COLUMNS)
+        for feature in range(cache.dim):
+            q = spread(state.queries + feature, shape.rows, state.stride)
+            k = load_at(cache.data + feature * cache.width, state.run_offsets + run, KEY_COLUMNS)
+            scores = fma(q, k, scores)
+        store_tile(state.scores + run * cache.width, scores, SCORES_STRIDE, None, None, cache.width)
+
+
+# The softmax
+
+
+@routine
+def _softmax_step(
+    state: _State,
+    tile: _QueryTile,
+    segment: _Segment,
+    queries: Queries,
+    mask: Mask | None,
+    bias: Bias | None,
+) -> int:
+    """Turn each row's scores into weights, and take them into its running softmax.
+
+    Returns how many of the segment's first keys are hidden from none of the rows.
+    """
+    seen_by_all = segment.keys
+    for row in range(tile.rows):
+        token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
+        scores = state.scores + row * SCORES_STRIDE
+        causal_keys = state.lengths[row] - segment.first_key
+        if bias is not None:
+            _add_bias(scores, segment, causal_keys, bias, head_of(bias.rows, token, head))
+        if mask is not None:
+            _apply_mask(scores, segment, mask, head_of(mask.rows, token, head))
+        segment_max = _apply_causal_mask(scores, segment.keys, causal_keys)
+        seen_by_all = minimum(seen_by_all, causal_keys)
+        if mask is not None or bias is not None:
+            seen_by_all = _first_hidden(scores, seen_by_all)
+        segment_sum = _exponentiate(scores, segment.keys, segment_max)
+        state.old_factors[row], state.new_factors[row] = _merge_softmax(
+            state.maxes + row, state.sums + row, segment_max, segment_sum
+        )
+    return seen_by_all
+
+
+@routine
+def _add_bias(
+    scores: Pointer, segment: _Segment, causal_keys: int, bias: Bias, terms: Pointer
+) -> None:
+    """`causal_keys` counts from the segment's first key up to and including the query's own."""
+    if bias.distances == 0:
+        _add_terms(scores, segment.keys, terms + segment.first_key * bias.stride, bias.stride)
+        return
+    # The last term serves the keys that are farther back than the table goes.
+    visible = minimum(segment.keys, causal_keys)
+    far = maximum(minimum(causal_keys - bias.distances, visible), 0)
+    _add_terms(scores, far, terms + (bias.distances - 1) * bias.stride, 0)
+    # From there on, each key is one nearer than the last.
+    distance = causal_keys - 1 - far
+    _add_terms(scores + far, visible - far, terms + distance * bias.stride, -bias.stride)
+
+
+@routine
+def _add_terms(scores: Pointer, count: int, terms: Pointer, stride: int) -> None:
     for i in range(0, count, LANES):
         term = gather(terms + i * stride, stride, count - i)
         # A bias of -inf hides its key, even where the score is NaN or inf.
@@ -104,244 +399,135 @@ def _add(scores: Pointer, count: int, terms: Pointer, stride: int) -> None:
 
 
 @routine
-def _add_bias(scores: Pointer, keys: int, bias: Bias, row: Pointer, base: int, own: int) -> None:
-    """To the scores of the keys from `base` on, for the query at position `own`."""
-    if bias.distances == 0:
-        _add(scores, keys, row + base * bias.stride, bias.stride)
-    else:
-        seen = minimum(keys, own + 1 - base)
-        far = maximum(minimum(own + 1 - base - bias.distances, seen), 0)
-        _add(scores, far, row + (bias.distances - 1) * bias.stride, 0)
-        _add(scores + far, seen - far, row + (own - base - far) * bias.stride, -bias.stride)
+def _apply_mask(scores: Pointer, segment: _Segment, mask: Mask, flags: Pointer) -> None:
+    for i in range(0, segment.keys, LANES):
+        first = flags + (segment.first_key + i) * mask.stride
+        allowed = gather(first, mask.stride, segment.keys - i) != 0
+        store(scores + i, where(allowed, load(scores + i), -inf))
 
 
 @routine
-def _merge(peak: Pointer, mass: Pointer, new_peak: float, new_mass: float) -> Any:
-    """Take a segment into a running softmax, and return the shares of the old and the new."""
-    highest = maximum(peak[0], new_peak)
-    old, new = exp(peak[0] - highest), exp(new_peak - highest)
-    peak[0], mass[0] = highest, fma(mass[0], old, new_mass * new)
+def _apply_causal_mask(scores: Pointer, keys: int, causal_keys: int) -> Any:
+    """Hide all but the first `causal_keys`, and return the largest score that is left."""
+    maxes = splat(to("float32", LOWEST))
+    untouched = maximum(minimum(keys, causal_keys), 0) // LANES * LANES
+    for i in range(0, untouched, LANES):
+        maxes = maximum(maxes, load(scores + i))
+    for i in range(untouched, keys, LANES):
+        score = where(first_lanes(causal_keys - i), load(scores + i), -inf)
+        store(scores + i, score)
+        maxes = maximum(maxes, score)
+    return largest(maxes)
+
+
+@routine
+def _first_hidden(scores: Pointer, limit: int) -> Any:
+    """The index of the first score of -inf, or `limit` if that is less."""
+    for i in range(0, limit, LANES):
+        hidden = true_lanes(load(scores + i) == -inf)
+        if hidden:
+            return minimum(limit, i + lowest_bit(hidden))
+    return limit
+
+
+@routine
+def _exponentiate(scores: Pointer, keys: int, segment_max: float) -> Any:
+    """Replace scores by their weights, and return the sum."""
+    sums = zeros("float32")
+    for i in range(0, keys, LANES):
+        score = load(scores + i)
+        weight = exp(score - segment_max)
+        store(scores + i, where(score == -inf, HIDDEN, weight))
+        sums += weight
+    return total(sums)
+
+
+@routine
+def _merge_softmax(row_max: Pointer, row_sum: Pointer, new_max: float, new_sum: float) -> Any:
+    """Take a segment into a running softmax, and return the factors for the old and the new."""
+    merged_max = maximum(row_max[0], new_max)
+    old, new = exp(row_max[0] - merged_max), exp(new_max - merged_max)
+    row_max[0] = merged_max
+    row_sum[0] = fma(row_sum[0], old, new_sum * new)
     return old, new
 
 
 @routine
-def _finish(out: Pointer, results: Pointer, mass: float, dim: int) -> None:
-    scale = 0.0 if mass == 0 else 1 / mass
+def _reset(row_max: Pointer, row_sum: Pointer, output: Pointer, dim: int) -> None:
+    """Put a row in the state of having met no keys."""
+    row_max[0], row_sum[0] = LOWEST, 0
     for i in range(0, dim, LANES):
-        store(out + i, load(results + i) * scale, dim - i)
+        store(output + i, 0.0)
+
+
+# Values
 
 
 @routine
-def _score(
-    tile: Height,
-    q: Pointer,
-    stride: int,
-    cache: Pages,
-    offsets: Pointer,
-    runs: int,
-    scores: Pointer,
+def _accumulate_values(
+    state: _State, shape: TileShape, segment: _Segment, cache: Pages, seen_by_all: int
 ) -> None:
-    for run in range(0, runs, COLUMNS):
-        sums = zeros("float32", tile.rows, COLUMNS)
-        for i in range(cache.dim):
-            keys = load_at(cache.data + i * cache.width, offsets + run, COLUMNS)
-            sums = fma(spread(q + i, tile.rows, stride), keys, sums)
-        store_tile(scores + run * cache.width, sums, STRIDE, None, None, cache.width)
+    """`output = output * old + (weights @ v) * new`, a few registers of features at a time."""
+    for feature in range(0, cache.dim, shape.value_columns * LANES):
+        added = _weighted_values(state, shape, segment, cache, seen_by_all, feature)
+        added *= spread(state.new_factors, shape.rows, 1)
+        outputs = state.outputs + feature
+        so_far = load_tile(outputs, shape.rows, shape.value_columns, state.stride)
+        store_tile(
+            outputs, fma(so_far, spread(state.old_factors, shape.rows, 1), added), state.stride
+        )
 
 
 @routine
-def _weigh(scores: Pointer, keys: int, visible: int, mask: Any, stride: int, bias: Any) -> Any:
-    """Turn one row's scores into weights, and return their peak, their sum, and a count of
-    leading keys among which none is hidden."""
-    peaks, sums = splat(to("float32", LOWEST)), zeros("float32")
-    for i in range(0, keys, LANES):
-        seen = first_lanes(visible - i)
-        if mask is not None:
-            seen &= gather(mask + i * stride, stride, keys - i) != 0
-        score = where(seen, load(scores + i), -inf)
-        store(scores + i, score)
-        peaks = maximum(peaks, score)
-    peak = largest(peaks)
-    shown = minimum(keys, visible)
-    for i in range(0, keys, LANES):
-        score = load(scores + i)
-        if mask is not None or bias is not None:
-            hidden = true_lanes(score == -inf)
-            shown = minimum(shown, i + lowest_bit(hidden)) if hidden else shown
-        weight = exp(score - peak)
-        store(scores + i, where(score == -inf, HIDDEN, weight))
-        sums += weight
-    return peak, total(sums), shown
-
-
-@routine
-def _gather_values(
-    tile: Height,
-    weights: Pointer,
-    values: Pointer,
-    cache: Pages,
-    offsets: Pointer,
-    keys: int,
-    shared: int,
+def _weighted_values(
+    state: _State, shape: TileShape, segment: _Segment, cache: Pages, seen_by_all: int, feature: int
 ) -> Any:
-    """The weighted sum of some columns of the values. All rows see the first `shared` keys."""
-    sums = zeros("float32", tile.rows, tile.columns)
-    for run, start in enumerate(range(0, keys, cache.width)):
-        value, end = values + offsets[run], minimum(start + cache.width, keys)
-        middle = maximum(minimum(end, shared), start)
-        for key in range(start, middle):
-            sums = fma(
-                spread(weights + key, tile.rows, STRIDE), load_row(value, tile.columns), sums
-            )
+    """`weights @ v`, for the features from `feature` on."""
+    values = cache.data + (cache.width * cache.dim + feature)  # A run's values follow its keys.
+    sums = zeros("float32", shape.rows, shape.value_columns)
+    # Most runs hold no hidden key, and need no test for one.
+    plain_runs = maximum(seen_by_all, 0) // cache.width
+    for run in range(plain_runs):
+        value = values + state.run_offsets[run]
+        for key in range(run * cache.width, (run + 1) * cache.width):
+            weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
+            sums = fma(weight, load_row(value, shape.value_columns), sums)
             value += cache.dim
-        for key in range(middle, end):
-            weight = spread(weights + key, tile.rows, STRIDE)
+    for run in range(plain_runs, _run_count(segment, cache)):
+        value = values + state.run_offsets[run]
+        for key in range(run * cache.width, minimum((run + 1) * cache.width, segment.keys)):
+            weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
             hidden = bits_as("int32", weight) < 0
-            sums = where(hidden, sums, fma(weight, load_row(value, tile.columns), sums))
+            sums = where(hidden, sums, fma(weight, load_row(value, shape.value_columns), sums))
             value += cache.dim
     return sums
 
 
+# Results
+
+
 @routine
-def _kept(parts: Parts, item: int, segment: int) -> Any:
-    return parts.results + (item * parts.segments + segment) * parts.size
+def _normalize(out: Pointer, output: Pointer, row_sum: float, dim: int) -> None:
+    """A row that saw no keys gives zeros."""
+    scale = 0.0 if row_sum == 0 else 1 / row_sum
+    for i in range(0, dim, LANES):
+        store(out + i, load(output + i) * scale, dim - i)
 
 
-def attend(
-    chunk: int,
-    split: Split,
-    tile: Height,
-    queries: Queries,
-    cache: Pages,
-    paging: Paging,
-    mask: Any,
-    bias: Any,
-    source: Any,
-    parts: Any,
-) -> int:
-    """With a `source` of keys and values, each thread stages one segment at a time in `cache`."""
-    scores, offsets = stack("float32", SCORES), stack("int64", SEGMENT_RUNS)
-    ends, peaks, masses = (
-        stack("int64", MOST_ROWS),
-        stack("float32", MOST_ROWS),
-        stack("float32", MOST_ROWS),
-    )
-    old_shares, new_shares = stack("float32", MOST_ROWS), stack("float32", MOST_ROWS)
-    dim, group, stride = cache.dim, queries.group, 2 * queries.padded_dim
-    scaled = mine(queries.work)
-    results = scaled + queries.padded_dim
-
-    first_base, reach = 0, SEGMENT_RUNS * cache.width
-    advance = reach
-    if parts is not None:
-        chunk, nth = divmod(chunk, parts.ways)
-        first_base, advance = nth * reach, parts.ways * reach
-    item, stop = chunk * split.each, minimum((chunk + 1) * split.each, split.items)
-    while item < stop:
-        # A tile is the next few rows of one sequence and one kv head.
-        kv_head, first = divmod(item, queries.rows)
-        sequence, rows, longest = paging.sequences[first // group], 0, 0
-        while rows < minimum(tile.rows, minimum(stop - item, queries.rows - first)):
-            token, member = divmod(first + rows, group)
-            if rows > 0 and paging.sequences[token] != sequence:
-                break
-            position = paging.positions[token]
-            problem = paged.token_fault(paging, sequence, position)
-            if problem != 0:
-                return problem
-            ends[rows], peaks[rows], masses[rows] = position + 1 if sequence >= 0 else 0, LOWEST, 0
-            longest = maximum(longest, ends[rows])
-            q = head_of(queries.q, token, kv_head * group + member)
-            for i in range(0, queries.padded_dim, LANES):
-                store(scaled + (rows * stride + i), load(q + i, dim - i) * queries.scale)
-                store(results + (rows * stride + i), 0.0)
-            rows += 1
-        item += rows
-
-        for base in range(first_base, longest, advance):
-            keys = minimum(reach, longest - base)
-            runs = (keys + cache.width - 1) // cache.width
-            entry, within = divmod(base // cache.width, cache.runs)
-            for run in range(runs):
-                if source is None:
-                    page = row_of(paging.table, sequence)[entry]
-                    if not 0 <= page < cache.pages:
-                        return fault(BAD_PAGE, page)
-                    offsets[run] = paged.run_offset(cache, page, kv_head, within)
-                    entry, within = (
-                        (entry + 1, 0) if within + 1 == cache.runs else (entry, within + 1)
-                    )
-                else:
-                    offsets[run] = (queries.work.member * SEGMENT_RUNS + run) * 2 * dim * LANES
-                    start = base + run * LANES
-                    paged.fill_run(
-                        cache.data + offsets[run],
-                        dim,
-                        source[0],
-                        source[1],
-                        sequence,
-                        kv_head,
-                        start,
-                    )
-            for run in range(runs, minimum(runs + COLUMNS, SEGMENT_RUNS)):
-                offsets[run] = offsets[0]
-            _score(tile, scaled, stride, cache, offsets, runs, scores)
-
-            shared = keys
-            for row in range(rows):
-                token, member = divmod(first + row, group)
-                head, own = kv_head * group + member, scores + row * STRIDE
-                if bias is not None:
-                    _add_bias(own, keys, bias, head_of(bias.rows, token, head), base, ends[row] - 1)
-                if mask is None:
-                    peak, mass, shown = _weigh(own, keys, ends[row] - base, None, 0, bias)
-                else:
-                    allowed = head_of(mask.rows, token, head) + base * mask.stride
-                    peak, mass, shown = _weigh(
-                        own, keys, ends[row] - base, allowed, mask.stride, bias
-                    )
-                shared = minimum(shared, shown)
-                old_shares[row], new_shares[row] = _merge(peaks + row, masses + row, peak, mass)
-
-            for i in range(0, dim, tile.columns * LANES):
-                values = cache.data + (cache.width * dim + i)
-                sums = _gather_values(tile, scores, values, cache, offsets, keys, shared)
-                sums *= spread(new_shares, tile.rows, 1)
-                so_far = load_tile(results + i, tile.rows, tile.columns, stride)
-                store_tile(results + i, fma(so_far, spread(old_shares, tile.rows, 1), sums), stride)
-
-            if parts is not None:  # Put the segment aside, and start the next afresh.
-                for row in range(rows):
-                    kept = _kept(parts, item - rows + row, base // reach)
-                    kept[0], kept[1], peaks[row], masses[row] = peaks[row], masses[row], LOWEST, 0
-                    for i in range(0, dim, LANES):
-                        store(kept + (LANES + i), load(results + (row * stride + i)))
-                        store(results + (row * stride + i), 0.0)
-
-        if parts is None:
-            for row in range(rows):
-                token, member = divmod(first + row, group)
-                out = head_of(queries.out, token, kv_head * group + member)
-                _finish(out, results + row * stride, masses[row], dim)
-    return 0
+@routine
+def _partial(partials: Partials, item: int, segment: int) -> Any:
+    return partials.data + (item * partials.segments + segment) * partials.size
 
 
-def merge_segments(
-    chunk: int, split: Split, queries: Queries, dim: int, reach: int, paging: Paging, parts: Parts
+@routine
+def _set_aside(
+    state: _State, tile: _QueryTile, partials: Partials, first_item: int, segment: int, dim: int
 ) -> None:
-    """With the same arithmetic as when one thread takes a query's segments in turn."""
-    results, state = mine(queries.work), stack("float32", 2)
-    for item in part(split, chunk):
-        kv_head, row = divmod(item, queries.rows)
-        token, member = divmod(row, queries.group)
-        last = paging.positions[token] if paging.sequences[token] >= 0 else -1
-        state[0], state[1] = LOWEST, 0
+    """Keep a segment's results for `merge_partials`, and start the next afresh."""
+    for row in range(tile.rows):
+        partial = _partial(partials, first_item + row, segment)
+        output = state.outputs + row * state.stride
+        partial[PARTIAL_MAX], partial[PARTIAL_SUM] = state.maxes[row], state.sums[row]
         for i in range(0, dim, LANES):
-            store(results + i, 0.0)
-        for segment in range(minimum(last // reach + 1, parts.segments)):
-            kept = _kept(parts, item, segment)
-            old, new = _merge(state, state + 1, kept[0], kept[1])
-            for i in range(0, dim, LANES):
-                store(results + i, fma(load(results + i), old, load(kept + (LANES + i)) * new))
-        out = head_of(queries.out, token, kv_head * queries.group + member)
-        _finish(out, results, state[1], dim)
+            store(partial + (PARTIAL_OUTPUT + i), load(output + i))
+        _reset(state.maxes + row, state.sums + row, output, dim)

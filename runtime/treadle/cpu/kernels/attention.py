@@ -5,16 +5,18 @@ from math import gcd
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels import cache as paged
 from treadle.cpu.kernels.attending import (
-    COLUMNS,
+    KEY_COLUMNS,
     MOST_ROWS,
+    PARTIAL_OUTPUT,
     SEGMENT_RUNS,
     Bias,
-    Height,
     Mask,
-    Parts,
+    Partials,
     Queries,
+    TileShape,
+    Unpaged,
     attend,
-    merge_segments,
+    merge_partials,
 )
 from treadle.cpu.kernels.cache import Heads, Pages, Paging
 from treadle.cpu.kernels.strided import Rows, with_adjacent_rows
@@ -25,71 +27,95 @@ from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 
-def _parts(plan: Plan, chunks: int, items: int, dim: int, segments: int) -> Parts | None:
-    """Threads share a query's keys only where they cannot share the queries out evenly."""
+def _tile_shape(dim: int, group: int, decoding: bool) -> TileShape:
+    value_columns = 2 if dim <= 2 * LANES else KEY_COLUMNS
+    if not decoding:
+        return TileShape(MOST_ROWS, value_columns)
+    # Only the heads of one token can share a tile, so divide them evenly among the fewest tiles.
+    tiles_per_token = ceil_div(group, MOST_ROWS)
+    return TileShape(ceil_div(group, tiles_per_token), value_columns)
+
+
+def _partials(plan: Plan, chunks: int, items: int, dim: int, segments: int) -> Partials | None:
+    """Threads share a row's keys only where they cannot share the rows out evenly."""
     if segments < 4 or chunks % plan.threads == 0 or chunks > 3 * plan.threads:
         return None
-    size = LANES + aligned(dim, LANES)
-    ways = min(segments, plan.threads // gcd(chunks, plan.threads))
-    return Parts(ways, plan.scratch((items, segments, size)), segments, size)
+    # The fewest threads for each chunk that give all threads the same number of turns.
+    threads = min(segments, plan.threads // gcd(chunks, plan.threads))
+    size = PARTIAL_OUTPUT + aligned(dim, LANES)
+    return Partials(threads, plan.scratch((items, segments, size)), segments, size)
+
+
+def _scratch_runs(plan: Plan, count: int, dim: int, dtype: DataType) -> Ref:
+    """Room for `count` runs of keys and values in the paged layout."""
+    return plan.scratch((count * 2 * dim * LANES + paged.SLACK,), dtype)
 
 
 def _plan_attention(
     plan: Plan,
-    sides: tuple[Heads, Heads],
-    shape: tuple[int, int],
+    q: Heads,
+    out: Heads,
+    *,
+    tokens: int,
+    heads: int,
     scale: float,
     cache: Pages,
     paging: Paging,
     bias: Bias | None,
     mask: Mask | None = None,
-    source: tuple[Heads, Heads] | None = None,
+    unpaged: Unpaged | None = None,
 ) -> None:
-    """`sides` are the queries and the output, and `shape` is their tokens and heads."""
-    tokens, group = shape[0], shape[1] // cache.heads
-    columns = 2 if cache.dim <= 2 * LANES else COLUMNS
-    rows, padded_dim = tokens * group, aligned(cache.dim, columns * LANES)
-    # With no more tokens than sequences, only the heads of one token can share a tile.
-    decoding = tokens <= paging.table_rows
-    height = ceil_div(group, ceil_div(group, MOST_ROWS)) if decoding else MOST_ROWS
-    items, unit = cache.heads * rows, group if decoding else height
-    each = unit * plan.share(
-        ceil_div(items, unit), unit * (100 + 0.02 * cache.dim * paging.capacity)
-    )
-    if source is not None:  # Each tile stages its keys anew, so keep a sequence's rows together.
-        each = aligned(each, rows // paging.table_rows)
-    chunks = ceil_div(items, each)
-    if source is not None:
-        cache = cache._replace(
-            data=_runs(plan, plan.threads * SEGMENT_RUNS, cache.dim, source[0].data)
-        )
-    work = plan.own_scratch(height * 2 * padded_dim)
-    queries = Queries(*sides, rows, group, scale, work, padded_dim)
-    reach, faults = (
-        SEGMENT_RUNS * cache.width,
-        paged.paging_faults("paged_attention", cache, paging),
-    )
-    segments = ceil_div(paging.capacity, reach)
-    parts = _parts(plan, chunks, items, cache.dim, segments) if decoding else None
-    args = Split(items, each), Height(height, columns), queries, cache, paging, mask, bias, source
-    plan.step(attend, chunks * (parts.ways if parts else 1), *args, parts, faults=faults)
-    if parts:
+    group = heads // cache.heads
+    rows = tokens * group
+    decoding = tokens <= paging.table_rows  # No more tokens than sequences.
+    shape = _tile_shape(cache.dim, group, decoding)
+
+    # The items are the rows of each kv head. A chunk takes whole tiles, or whole tokens.
+    items = cache.heads * rows
+    together = group if decoding else shape.rows
+    row_nanoseconds = 100 + 0.02 * cache.dim * paging.capacity
+    chunk_rows = together * plan.share(ceil_div(items, together), together * row_nanoseconds)
+    if unpaged is not None:  # Each tile lays out its keys anew, so keep a sequence's rows together.
+        chunk_rows = aligned(chunk_rows, rows // paging.table_rows)
+    chunks = ceil_div(items, chunk_rows)
+
+    padded_dim = aligned(cache.dim, shape.value_columns * LANES)
+    scratch = plan.own_scratch(shape.rows * 2 * padded_dim)
+    queries = Queries(q, out, rows, group, scale, scratch, padded_dim)
+    segment_keys = SEGMENT_RUNS * cache.width
+    segments = ceil_div(paging.capacity, segment_keys)
+    partials = _partials(plan, chunks, items, cache.dim, segments) if decoding else None
+
+    args = Split(items, chunk_rows), shape, queries, cache, paging, mask, bias, unpaged, partials
+    faults = paged.paging_faults("paged_attention", cache, paging)
+    plan.step(attend, chunks * (partials.threads if partials else 1), *args, faults=faults)
+    if partials:
         cost = 20 + segments * (5 + 0.05 * cache.dim)
-        plan.over(merge_segments, items, cost, queries, cache.dim, reach, paging, parts)
+        plan.over(merge_partials, items, cost, queries, cache.dim, segment_keys, paging, partials)
 
 
 @lowers("paged_attention")
 def paged_attention(
     plan: Plan, out: Ref, q: Ref, cache: Ref, scale: float, distance_bias: Ref | None, **places: Ref
 ) -> None:
+    tokens, heads, _ = q.shape
     pages = paged.pages_of(cache, cache.layout)
-    sides = paged.token_heads(plan, q), paged.token_heads(plan, out)
-    paging = paged.paging_of(plan, pages, **places)
     bias = None
     if distance_bias is not None:
-        by_head = Heads(distance_bias, q.shape[0], 0, 0, distance_bias.strides[0])
-        bias = Bias(by_head, distance_bias.strides[1], distance_bias.shape[1])
-    _plan_attention(plan, sides, (q.shape[0], q.shape[1]), scale, pages, paging, bias)
+        head_stride, distance_stride = distance_bias.strides
+        by_head = Heads(distance_bias, length=tokens, batch=0, token=0, head=head_stride)
+        bias = Bias(by_head, distance_stride, distances=distance_bias.shape[1])
+    _plan_attention(
+        plan,
+        paged.token_heads(plan, q),
+        paged.token_heads(plan, out),
+        tokens=tokens,
+        heads=heads,
+        scale=scale,
+        cache=pages,
+        paging=paged.paging_of(plan, pages, **places),
+        bias=bias,
+    )
 
 
 def number_tokens(
@@ -103,8 +129,17 @@ def number_tokens(
         paging.sequences[token] = entry if position >= 0 else -1
 
 
-def _runs(plan: Plan, count: int, dim: int, like: Ref) -> Ref:
-    return plan.scratch((count * 2 * dim * LANES + paged.SLACK,), like.dtype)
+def _paging_of_batch(plan: Plan, batch: int, length: int, keys: int, causal: bool) -> Paging:
+    """A batch of `length` queries each, as sequences of one page."""
+    tokens = batch * length
+    table = plan.scratch((batch,), DataType.INT64)
+    sequences = plan.scratch((tokens,), DataType.INT64)
+    positions = plan.scratch((tokens,), DataType.INT64)
+    paging = Paging(Rows(table, 1), batch, keys, sequences, positions)
+    # Causal queries are the last positions. The others all stand at the last, and see every key.
+    first, step = (keys - length, 1) if causal else (keys - 1, 0)
+    plan.over(number_tokens, tokens, 4, paging, length, first, step)
+    return paging
 
 
 @lowers("attention")
@@ -121,23 +156,29 @@ def attention(
 ) -> None:
     batch, heads, length, dim = q.shape
     _, kv_heads, keys, _ = k.shape
-    tokens, runs = batch * length, ceil_div(keys, LANES)
-    table, sequences, positions = (
-        plan.scratch((n,), DataType.INT64) for n in (batch, tokens, tokens)
-    )
-    paging = Paging(Rows(table, 1), batch, keys, sequences, positions)
-    first, step = (keys - length, 1) if causal else (keys - 1, 0)
-    plan.over(number_tokens, tokens, 4, paging, length, first, step)
-
+    paging = _paging_of_batch(plan, batch, length, keys, causal)
     q_rows, k_rows, v_rows = (paged.batch_heads(with_adjacent_rows(plan, x)) for x in (q, k, v))
-    cache = Pages(None, batch, kv_heads, dim, max(runs, 1), LANES)
+
     # Few queries read each key about once, so a copy of them all would only cost memory traffic.
-    few = length * heads // kv_heads <= 2 * MOST_ROWS
-    if not few:
-        cache = cache._replace(data=_runs(plan, batch * kv_heads * runs, dim, k))
-        plan.over(paged.fill_runs, batch * kv_heads * runs, 8 * dim, cache, k_rows, v_rows)
+    few_queries = length * heads // kv_heads <= 2 * MOST_ROWS
+    page_runs = ceil_div(keys, LANES)
+    runs = plan.threads * SEGMENT_RUNS if few_queries else batch * kv_heads * page_runs
+    data = _scratch_runs(plan, runs, dim, k.dtype)
+    cache = Pages(data, batch, kv_heads, dim, runs=max(page_runs, 1), width=LANES)
+    if not few_queries:
+        plan.over(paged.fill_runs, runs, 8 * dim, cache, k_rows, v_rows)
+
     mask, bias = (x and x.broadcast((batch, heads, length, keys)) for x in (mask, bias))
-    allowed = Mask(paged.batch_heads(mask), mask.strides[3]) if mask else None
-    added = Bias(paged.batch_heads(bias), bias.strides[3], 0) if bias else None
-    sides, source = (q_rows, paged.batch_heads(out)), (k_rows, v_rows) if few else None
-    _plan_attention(plan, sides, (tokens, heads), scale, cache, paging, added, allowed, source)
+    _plan_attention(
+        plan,
+        q_rows,
+        paged.batch_heads(out),
+        tokens=batch * length,
+        heads=heads,
+        scale=scale,
+        cache=cache,
+        paging=paging,
+        bias=Bias(paged.batch_heads(bias), bias.strides[3], distances=0) if bias else None,
+        mask=Mask(paged.batch_heads(mask), mask.strides[3]) if mask else None,
+        unpaged=Unpaged(k_rows, v_rows) if few_queries else None,
+    )
