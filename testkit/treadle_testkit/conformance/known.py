@@ -165,6 +165,13 @@ KNOWN = (
         _RAMP | {"bias": _f([[-inf, 0, -inf, -inf, log(3)], [-inf] * 5])},
         [[[[3.25], [0]]]],
     ),
+    Known(
+        "attention",
+        "NaN under a bias of -inf",
+        {"q": _ones(1, 1, 1, 1), "k": _f([nan, 1], 1, 1, 2, 1), "v": _f([nan, 3], 1, 1, 2, 1)}
+        | {"bias": _f([-inf, 0])},
+        [[[[3]]]],
+    ),
     Known("attention", "the least bias", _RAMP | {"bias": _f([-3.4028234e38] * 5)}, [[[[2], [2]]]]),
     Known(
         "attention", "a huge bias", _RAMP | {"bias": _f([0, 3e38, 0, 2.9e38, 0])}, [[[[1], [1]]]]

@@ -113,6 +113,8 @@ def rope(
 
 
 def _attend(query: Array, keys: Array, values: Array, scale: float | None, bias: Any) -> Any:
+    visible = bias != -np.inf
+    keys, values, bias = keys[visible], values[visible], bias[visible]
     return _shares(keys @ query * (len(query) ** -0.5 if scale is None else scale) + bias) @ values
 
 
