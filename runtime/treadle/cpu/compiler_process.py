@@ -134,7 +134,9 @@ class CompilerProcess:
                 [sys.executable, "-c", _MAIN, kernel_cache.DIGEST, *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                start_new_session=True,  # So that Ctrl-C reaches only the parent.
+                # Ctrl-C must reach only the parent. With `start_new_session`, Linux would also
+                # give the compiler as much processor time as all of the parent's threads together.
+                process_group=0,
             )
         assert process.stdout
         # Anything before this line was printed by Python's start-up hooks.
