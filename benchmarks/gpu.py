@@ -120,9 +120,15 @@ async def product(backend: CudaBackend, sizes: Sizes, peer: Any) -> list[Line]:
     # Two matrices take turns, so that neither is found in the L2 cache.
     rows = [put_random(backend, name, sizes.product) for name in "ab"]
     weights = [backend.weights[name] for name in "ab"] * (REPEATS // 2)
-    x = backend.factory.normal((1, sizes.product[1]), seed=0, dtype="bfloat16")
-    graph = await backend.capture(lambda: [backend.ops.linear(x, w) for w in weights][-1])
-    expected = np.tile(x.to_numpy().astype(np.float64) @ rows[-1].T, sizes.product[0] // 16)
+    # A graph would merge equal products, and drop those that nothing reads.
+    x = backend.factory.normal((REPEATS, 1, sizes.product[1]), seed=0, dtype="bfloat16")
+
+    def products() -> Any:
+        results = [backend.ops.linear(x[at], weight) for at, weight in enumerate(weights)]
+        return backend.ops.concat(results)[-1:]
+
+    graph = await backend.capture(products)
+    expected = np.tile(x[-1].to_numpy().astype(np.float64) @ rows[-1].T, sizes.product[0] // 16)
     check("product", graph().to_numpy(), expected, 1e-2)
     seconds = timed(backend, sizes, graph, peer and peer.product(sizes.product, REPEATS))
     read = sizes.product[0] * quant.row_nbytes(QuantType.Q4_K, sizes.product[1])

@@ -42,10 +42,13 @@ def _ours(backend: ComputeBackend, x: Any, store: Callable[[str], Any], copies: 
 
     def each(x: Any) -> Any:
         # Through a fresh view each time, as ggml also rounds the input for each product.
-        return [backend.ops.linear(x[at], weight) for at, weight in enumerate(weights)][-1]
+        results = [backend.ops.linear(x[at], weight) for at, weight in enumerate(weights)]
+        # A graph drops the products that nothing reads, so take a corner of each.
+        return results[-1], backend.ops.stack([result[0, 0] for result in results])
 
     inputs = backend.ops.stack([source] * copies)
-    return anyio.run(backend.capture, partial(each, inputs))
+    graph = anyio.run(backend.capture, partial(each, inputs))
+    return lambda: graph()[0]
 
 
 def _onnx_q4_0(blocks: Any, x: Any, copies: int, threads: int) -> Callable[[], Any]:

@@ -4,12 +4,13 @@ import json
 import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from treadle import ComputeBackend, Graph, KVCache, LoadProgress, TensorLike, Weight
+from treadle import ComputeBackend, KVCache, LoadProgress, TensorLike, Weight
 
 PAGE_SIZE = 16
 PROMPT_CHUNK = 512
@@ -147,6 +148,13 @@ class Llama:
         bias = self.backend.weights.get(f"{self._name(name, layer)}.bias")
         return self.backend.ops.linear(x, self.weight(name, layer), bias)
 
+    def norm(self, x: TensorLike, name: str, layer: int = 0) -> TensorLike:
+        return self.backend.ops.rms_norm(x, self.weight(name, layer), self.config.eps)
+
+    def feed_forward(self, x: TensorLike, layer: int) -> TensorLike:
+        gate, up = self.project(x, "gate", layer), self.project(x, "up", layer)
+        return self.project(self.backend.ops.silu(gate) * up, "down", layer)
+
     def new_caches(self, pages: int, layers: range | None = None) -> list[KVCache]:
         """One per layer. Beside quantized weights, float16 keys and values lose next to nothing."""
         config, layers = self.config, layers or range(self.config.layers)
@@ -178,26 +186,36 @@ class Llama:
         self, first: int, caches: Sequence[KVCache], stream: TensorLike, batch: Batch
     ) -> TensorLike:
         """Run a layer for each cache. The model's last gives logits, and any other its stream."""
-        ops, eps = self.backend.ops, self.config.eps
-        x = ops.rms_norm(stream, self.weight("attention_norm", first), eps)
+        ops, end = self.backend.ops, first + len(caches)
         for layer, cache in enumerate(caches, first):
-            x, last = self.attend(x, layer, cache, batch), layer == self.config.layers - 1
-            if last and batch.wanted is not None:
-                x, stream = ops.embedding(x, batch.wanted), ops.embedding(stream, batch.wanted)
-            x = self.project(x, "out", layer)
-            x, stream = ops.add_rms_norm(x, stream, self.weight("mlp_norm", layer), eps)
-            x = ops.silu_mul(self.project(x, "gate", layer), self.project(x, "up", layer))
-            x = self.project(x, "down", layer)
-            if cache is caches[-1] and not last:
-                return x + stream
-            norm = self.weight("norm") if last else self.weight("attention_norm", layer + 1)
-            x, stream = ops.add_rms_norm(x, stream, norm, eps)
+            attended = self.attend(self.norm(stream, "attention_norm", layer), layer, cache, batch)
+            if layer == self.config.layers - 1 and batch.wanted is not None:
+                attended, stream = (ops.embedding(x, batch.wanted) for x in (attended, stream))
+            stream = stream + self.project(attended, "out", layer)
+            stream = stream + self.feed_forward(self.norm(stream, "mlp_norm", layer), layer)
+        if end < self.config.layers:
+            return stream
         tied = f"{self._name('head')}.weight" not in self.backend.weights
-        return self.project(x, "embedding" if tied else "head")
+        return self.project(self.norm(stream, "norm"), "embedding" if tied else "head")
+
+
+def _choose(
+    model: Llama,
+    caches: Sequence[KVCache],
+    table: TensorLike,
+    columns: TensorLike,
+    temperature: float,
+    seed: int,
+) -> TensorLike:
+    """Take in the tokens of `columns`, and draw the one that follows."""
+    backend, count = model.backend, columns.shape[1]
+    wanted = backend.factory.from_numpy([count - 1]) if count > 1 else None
+    logits = model.forward(caches, Batch(columns[0], columns[1], columns[2], table, wanted))
+    return backend.ops.sample(logits, seed, columns[2, -1:], temperature)
 
 
 class Conversation:
-    """One sequence of up to `capacity` tokens. Decoding replays a graph."""
+    """One sequence of up to `capacity` tokens. After `prepare`, it runs as fused graphs."""
 
     def __init__(self, model: Llama, capacity: int, temperature: float = 0, seed: int = 0) -> None:
         self.model, self.capacity, self.length = model, capacity, 0
@@ -205,42 +223,35 @@ class Conversation:
         pages = -(-capacity // PAGE_SIZE)
         self._caches = model.new_caches(pages)
         self._table = model.backend.factory.from_numpy(np.arange(pages)[None])
-        self._graph: Graph[TensorLike] | None = None
+        self._step: Callable[..., TensorLike] = partial(_choose, model, self._caches, self._table)
 
     def _columns(self, ids: Sequence[int]) -> TensorLike:
         """The next tokens' ids, sequences and positions."""
         positions = range(self.length, self.length + len(ids))
         return self.model.backend.factory.from_numpy([ids, [0] * len(ids), positions], "int64")
 
-    def _batch(self, columns: TensorLike, wanted: TensorLike | None = None) -> Batch:
-        return Batch(columns[0], columns[1], columns[2], self._table, wanted)
-
     def logits(self, ids: Sequence[int]) -> TensorLike:
         """Take in tokens, and return the logits after each."""
-        logits = self.model.forward(self._caches, self._batch(self._columns(ids)))
+        columns = self._columns(ids)
+        logits = self.model.forward(
+            self._caches, Batch(columns[0], columns[1], columns[2], self._table)
+        )
         self.length += len(ids)
         return logits
-
-    def _choose(self, columns: TensorLike) -> TensorLike:
-        backend, count = self.model.backend, columns.shape[1]
-        wanted = backend.factory.from_numpy([count - 1]) if count > 1 else None
-        logits = self.model.forward(self._caches, self._batch(columns, wanted))
-        return backend.ops.sample(logits, self.seed, columns[2, -1:], self.temperature)
 
     def next_token(self, ids: Sequence[int]) -> int:
         """Take in at least one token, and choose the one that follows."""
         for start in range(0, len(ids), PROMPT_CHUNK):
             chunk = ids[start : start + PROMPT_CHUNK]
-            choose = self._graph if self._graph and len(chunk) == 1 else self._choose
-            token: int = choose(self._columns(chunk)).tolist()[0]
+            token: int = self._step(self._columns(chunk), self.temperature, self.seed).item()
             self.length += len(chunk)
         return token
 
     async def prepare(self) -> None:
-        """Capture the decoding step, where the backend can."""
+        """Compile the step, where the backend can. Each new length of chunk is then captured."""
         backend = self.model.backend
         if backend.capabilities().supports_graphs:
-            self._graph = await backend.capture(self._choose, self._columns([0]))
+            self._step = backend.compile(self._step)
 
     async def stream(self, prompt: Sequence[int]) -> AsyncIterator[int]:
         """The tokens that follow a prompt, until the capacity is reached."""

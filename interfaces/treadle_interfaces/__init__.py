@@ -1,6 +1,7 @@
 """Treadle's protocols, value types, models and errors, with no implementation."""
 
 from treadle_interfaces.backend import (
+    CompiledFunction,
     ComputeBackend,
     Graph,
     KernelManager,
@@ -56,6 +57,7 @@ __all__ = [
     "BackendRequirements",
     "BackendStatus",
     "BackendUnavailableError",
+    "CompiledFunction",
     "ComputeBackend",
     "DTypeError",
     "DTypeLike",

@@ -3,7 +3,16 @@
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
 from os import PathLike
 from types import TracebackType
-from typing import Any, Protocol, Self, TypeVar, TypeVarTuple, overload, runtime_checkable
+from typing import (
+    Any,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    TypeVarTuple,
+    overload,
+    runtime_checkable,
+)
 
 from numpy.typing import ArrayLike, NDArray
 
@@ -14,17 +23,35 @@ from treadle_interfaces.values import Device, DeviceLike, LaunchConfig, LoadProg
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+P = ParamSpec("P")
 Args = TypeVarTuple("Args")
 
 
 class Graph(Protocol[T_co]):
-    """A recorded function. Calling it replays the ops with no Python between them."""
+    """A recorded function. Calling it replays the ops, fused, and printing it lists its steps."""
 
     def __call__(self, *args: TensorLike) -> T_co:
-        """Copy the arguments in, replay, and return results that are the caller's to keep."""
+        """Replay on these arguments, and return results that are the caller's to keep."""
 
     def close(self) -> None:
         """Free the graph's memory and the tensors that it holds, once no replay is running."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+
+class CompiledFunction(Protocol[P, T_co]):
+    """A function that runs as graphs. Printing it lists the steps of the one that it last used."""
+
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> T_co:
+        """Replay the graph for arguments like these, capturing it first if need be."""
+
+    @property
+    def variants(self) -> int:
+        """How many graphs it holds."""
+
+    def close(self) -> None:
+        """Free its graphs, their memory and the tensors that they hold."""
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
@@ -169,10 +196,18 @@ class ComputeBackend(Protocol):
         """
 
     async def capture(self, fn: Callable[..., T], /, *args: TensorLike) -> Graph[T]:
-        """Record the ops that `fn` calls, without executing them.
+        """Record the ops that `fn` calls. Only those whose inputs are all constants run now.
 
         Python scalars are frozen. Tensors that `fn` closes over are held by reference until the
-        graph is closed. Reading a tensor on the host raises `GraphError`.
+        graph is closed. Reading a tensor on the host raises `GraphError`, and so does a replay
+        after a weight that the graph reads has been replaced.
+        """
+
+    def compile(self, fn: Callable[P, T], /, max_variants: int = 32) -> CompiledFunction[P, T]:
+        """`fn`, captured for each new set of shapes, dtypes and plain arguments.
+
+        The `max_variants` most recently used graphs are kept, and share their working memory. One
+        is captured again once a weight that it reads has been replaced.
         """
 
     async def synchronize(self) -> None:

@@ -36,23 +36,47 @@ class TensorOps(Protocol):
     ) -> TensorLike:
         """The rows of `table` that `ids` names. A negative id is an error."""
 
-    def add(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
-    def sub(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
-    def mul(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
-    def div(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
-    def minimum(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
-    def maximum(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike: ...
+    def add(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike:
+        """`a + b`. Integers wrap."""
+
+    def sub(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike:
+        """`a - b`. Integers wrap."""
+
+    def mul(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike:
+        """`a * b`. Integers wrap."""
+
+    def div(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike:
+        """`a / b`, for floats."""
+
+    def minimum(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike:
+        """The lesser of each pair, or NaN if either is."""
+
+    def maximum(self, a: TensorLike | Scalar, b: TensorLike | Scalar) -> TensorLike:
+        """The greater of each pair, or NaN if either is."""
 
     def compare(self, a: TensorLike | Scalar, b: TensorLike | Scalar, relation: str) -> TensorLike:
         """Bools, by one of `== != < <= > >=`, which also work between tensors."""
 
-    def abs(self, x: TensorLike) -> TensorLike: ...
-    def log(self, x: TensorLike) -> TensorLike: ...
-    def exp(self, x: TensorLike) -> TensorLike: ...
-    def sqrt(self, x: TensorLike) -> TensorLike: ...
-    def tanh(self, x: TensorLike) -> TensorLike: ...
-    def relu(self, x: TensorLike) -> TensorLike: ...
-    def silu(self, x: TensorLike) -> TensorLike: ...
+    def abs(self, x: TensorLike) -> TensorLike:
+        """The magnitude of each float or integer."""
+
+    def log(self, x: TensorLike) -> TensorLike:
+        """The natural logarithm."""
+
+    def exp(self, x: TensorLike) -> TensorLike:
+        """`e ** x`."""
+
+    def sqrt(self, x: TensorLike) -> TensorLike:
+        """The square root."""
+
+    def tanh(self, x: TensorLike) -> TensorLike:
+        """The hyperbolic tangent."""
+
+    def relu(self, x: TensorLike) -> TensorLike:
+        """`maximum(x, 0)`."""
+
+    def silu(self, x: TensorLike) -> TensorLike:
+        """`x * sigmoid(x)`, which is 0 at `-inf`."""
 
     def silu_mul(self, gate: TensorLike, up: TensorLike) -> TensorLike:
         """`silu(gate) * up`."""
@@ -84,14 +108,17 @@ class TensorOps(Protocol):
     def sum(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike:
         """Integers and bools add up to int64."""
 
-    def mean(
-        self, x: TensorLike, axis: int | None = None, keepdims: bool = False
-    ) -> TensorLike: ...
+    def mean(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike:
+        """The average along one axis, or of all the elements."""
 
-    def max(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike: ...
+    def max(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike:
+        """The largest value along one axis, or of all the elements."""
 
-    def concat(self, tensors: Sequence[TensorLike], axis: int = 0) -> TensorLike: ...
-    def stack(self, tensors: Sequence[TensorLike], axis: int = 0) -> TensorLike: ...
+    def concat(self, tensors: Sequence[TensorLike], axis: int = 0) -> TensorLike:
+        """A copy of the tensors, joined along an axis that they have."""
+
+    def stack(self, tensors: Sequence[TensorLike], axis: int = 0) -> TensorLike:
+        """A copy of the tensors, joined along a new axis."""
 
     def split(self, x: TensorLike, sizes: Sequence[int], axis: int = 0) -> tuple[TensorLike, ...]:
         """Views of the given sizes, which must add up to the axis's length."""

@@ -1,6 +1,6 @@
 """The mock backend: the runtime's own rules, lifecycle and accounting, on a scriptable device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from treadle.backend import Backend
 from treadle.core.jobs import Job
-from treadle.engine import Launch, Operands
+from treadle.engine import Operands
 from treadle.ops import Call
 from treadle.quant.form import Bytes
 from treadle.tensors.tensor import Quantized, Tensor
@@ -77,14 +77,8 @@ class MockEngine(NumpyEngine):
                 f"do not fit {list(call.outputs)}"
             ) from None
 
-    def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
-        linked = super().link(launches)
-
-        def replay(job: Job) -> None:
-            self.begin("replay")
-            linked(job)
-
-        return replay
+    def begin_replay(self) -> None:
+        self.begin("replay")
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
         self.begin("upload", [tensor])

@@ -12,7 +12,7 @@ from treadle.engine import Engine, Operands, Program
 from treadle.ops import Call
 from treadle.tensors import host
 from treadle.tensors.memory import Block
-from treadle.tensors.tensor import Cache, Quantized, Tensor
+from treadle.tensors.tensor import Cache, Quantized, Tensor, adopt
 from treadle_interfaces import BackendCapabilities, Device
 from treadle_testkit.kernels import KERNELS, Array
 
@@ -34,6 +34,7 @@ class NumpyEngine(Engine):
     """Computes every op with real values, whichever device it claims to drive."""
 
     name = "mock"
+    keeps_order = True  # A test's log and script count on it.
 
     def __init__(self, device: Device, capabilities: BackendCapabilities) -> None:
         self.device, self._capabilities = device, capabilities
@@ -45,7 +46,22 @@ class NumpyEngine(Engine):
         return self._capabilities.total_memory, self._capabilities.total_memory
 
     def prepare(self, call: Call) -> Program | None:
-        return Program(partial(self.run, call)) if call.op in KERNELS else None
+        return Program(partial(self._run_parts, call)) if call.parts or call.op in KERNELS else None
+
+    def takes(self, call: Call) -> bool:
+        return True
+
+    def _run_parts(self, call: Call, operands: Operands, job: Job) -> None:
+        """A fused call runs as the user's own ops, with their results held on the side."""
+        if not call.parts:
+            self.run(call, operands, job)
+            return
+        for part, own in call.unfused(operands, self._temporary):
+            job.checkpoint()
+            self._run_parts(part, own, job)
+
+    def _temporary(self, layout: Layout) -> Tensor:
+        return adopt(np.empty(layout.size, layout.dtype.numpy)).alias(layout)
 
     def run(self, call: Call, operands: Operands, job: Job) -> None:
         args, outputs = call.bind(operands)

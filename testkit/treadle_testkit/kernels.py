@@ -2,21 +2,30 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core import arrays
-from treadle.ops import choice
+from treadle.ops import PUBLIC, choice
 from treadle.ops.checks import out_of_range
-from treadle.ops.elementwise import RELATIONS
+from treadle.ops.elementwise import Elementwise
+from treadle.ops.formulas import OPERATORS, Primitives, compute
 from treadle_interfaces import DataType
 
 Array: TypeAlias = NDArray[Any]
 
 _QUERY_BLOCK = 128
 _erfc = np.vectorize(math.erfc, otypes=[np.float32])
+_PRIMITIVES: Primitives = {
+    **OPERATORS,
+    **{name: getattr(np, name) for name in ("where", "minimum", "maximum")},
+    **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "tanh")},
+    "fma": lambda a, b, c: a * b + c,
+    "normal_tail": lambda x: _erfc(x / math.sqrt(2)) / 2,
+}
 
 
 def _check_range(op: str, what: str, values: Array, low: int, end: int) -> Array:
@@ -36,20 +45,6 @@ def linear(x: Array, weight: Array, bias: Array | None, precise: bool) -> Any:
 
 def embedding(table: Array, ids: Array, dtype: DataType) -> Any:
     return table[_check_range("embedding", "id", ids, 0, len(table))]
-
-
-def _gated(x: Array, gate: Any) -> Any:
-    return np.where(gate == 0, 0, x * gate)  # The limit at -inf is 0, and not -inf * 0.
-
-
-def silu(x: Array) -> Any:
-    return _gated(x, 1 / (1 + np.exp(-x)))
-
-
-def gelu(x: Array, approximate: str) -> Any:
-    if approximate == "none":
-        return _gated(x, _erfc(x / -math.sqrt(2)) / 2)
-    return _gated(x, 1 / (1 + np.exp(-math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))))
 
 
 def softmax(x: Array, axis: int = -1) -> Any:
@@ -218,21 +213,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "copy": lambda x, dtype: arrays.convert(x, dtype),
     "full": lambda shape, value, dtype: value,
     "dequantize": lambda weight: weight,
-    "add": lambda a, b: a + b,
-    "sub": lambda a, b: a - b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a / b,
-    "minimum": lambda a, b: np.minimum(a, b),
-    "maximum": lambda a, b: np.maximum(a, b),
-    "compare": lambda a, b, relation: RELATIONS[relation](a, b),
-    "abs": lambda x: np.abs(x),
-    "log": lambda x: np.log(x),
-    "exp": lambda x: np.exp(x),
-    "sqrt": lambda x: np.sqrt(x),
-    "tanh": lambda x: np.tanh(x),
-    "relu": lambda x: np.maximum(x, 0),
-    "silu_mul": lambda gate, up: silu(gate) * up,
-    "where": lambda condition, a, b: np.where(condition, a, b),
+    **{
+        name: partial(compute, op.expression, _PRIMITIVES)
+        for name, op in PUBLIC.items()
+        if isinstance(op, Elementwise)
+    },
     "sum": total,
     "max": lambda x, axis, keepdims: x.max(axis, keepdims=keepdims),
     "argmax": lambda x, axis: x.argmax(axis),
@@ -241,8 +226,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "matmul": matmul,
     "linear": linear,
     "embedding": embedding,
-    "silu": silu,
-    "gelu": gelu,
     "softmax": softmax,
     "mean": mean,
     "layer_norm": layer_norm,

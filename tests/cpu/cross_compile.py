@@ -10,15 +10,17 @@ target.TARGET = target.Target.named(*sys.argv[1:4])  # Before any kernel module 
 
 from treadle import DataType, QuantType, registry  # noqa: E402
 from treadle.cli import warm  # noqa: E402
-from treadle.cpu import kernels, plan, team  # noqa: E402
+from treadle.cpu import executable, kernels, library, plan, team  # noqa: E402
 from treadle.cpu.kernels.table import LOWERINGS  # noqa: E402
 from treadle.cpu.vector import compiler  # noqa: E402
+from treadle.ops import PUBLIC  # noqa: E402
 
 compiled, planned, lower = set(), set(), kernels.lower
 
 
 def compile_only(kernel, kinds):
     if (kernel, kinds) not in compiled:
+        assert library._pickled_by_name((kernel, kinds)), f"{kernel} could not be cached"
         compiled.add((kernel, kinds))
         print(compiler.machine().emit_assembly(compiler.optimized(kernel, kinds, kernel.__name__)))
     return 0
@@ -30,7 +32,7 @@ def noting(call, threads):
 
 
 plan.address_of = team.address_of = compile_only
-plan.Executable.__call__ = team.Team.stop = team.Team.at_exit = lambda *args: None
+executable.Executable.__call__ = team.Team.stop = team.Team.at_exit = lambda *args: None
 kernels.lower = noting
 backend = registry.create("cpu", threads=1)
 anyio.run(backend.initialize)
@@ -38,5 +40,6 @@ warm.call_products(backend, DataType.FLOAT16, map(QuantType.parse, sys.argv[4:])
 warm.call_attention(backend, DataType.FLOAT16)
 warm.call_the_rest(backend, DataType.FLOAT16)
 backend.weights[sys.argv[4].upper()].dequantize()
-assert planned == set(LOWERINGS), set(LOWERINGS) - planned
+unplanned = {op for op in LOWERINGS.keys() - planned if op in PUBLIC}
+assert not unplanned, unplanned
 print(target.TARGET.isa)

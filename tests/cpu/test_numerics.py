@@ -14,7 +14,6 @@ from treadle.core.layout import dense
 from treadle.cpu.backend import CpuEngine
 from treadle.cpu.kernels import lower
 from treadle.cpu.kernels.table import LOWERINGS
-from treadle.cpu.team import STEP_CHUNKS
 from treadle.ops import PUBLIC
 from treadle_testkit import assert_close, random_quantized
 
@@ -205,7 +204,7 @@ def test_a_graph_shares_a_rounding_only_while_it_is_valid(cpu):
 def test_batched_decoding_can_be_cancelled_and_shared_between_sequences():
     q, keys = dense((64, 8, 1, 128), DataType.FLOAT32), dense((64, 1, 16384, 128), DataType.FLOAT32)
     plan = lower(PUBLIC["attention"].check(q, keys, keys, None, False, None, None), threads=2)
-    assert plan.steps[-1].cells[STEP_CHUNKS] == 64
+    assert len(plan.stages[-1][0].chunks) == 64
 
 
 def test_threads_never_pass_the_quota():
@@ -216,5 +215,6 @@ def test_threads_never_pass_the_quota():
 
 
 def test_an_op_with_no_kernel_is_composed_from_others(cpu, monkeypatch):
-    monkeypatch.delitem(LOWERINGS, "silu")
-    assert_close(cpu.ops.silu(cpu.factory.from_numpy([1.0])), [1 / (1 + math.exp(-1))])
+    monkeypatch.delitem(LOWERINGS, "softmax")
+    shares = [1 / (1 + math.e), 1 / (1 + math.exp(-1))]
+    assert_close(cpu.ops.softmax(cpu.factory.from_numpy([0.0, 1.0])), shares)

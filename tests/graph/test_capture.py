@@ -19,7 +19,7 @@ async def test_a_long_chain_reuses_its_own_memory(mock_backend):
 
     x = mock_backend.factory.zeros(1024)
     graph = await mock_backend.capture(chain, x)
-    assert mock_backend.memory.info().used == 4 * x.nbytes  # x, its copy, and two that take turns.
+    assert mock_backend.memory.info().used == 3 * x.nbytes  # x, and two that take turns.
     assert graph(x).tolist() == [50] * 1024
 
 
@@ -81,8 +81,8 @@ async def test_a_capture_that_runs_out_frees_everything(mock_backend):
     x = mock_backend.factory.ones(2048)
     with pytest.raises(treadle.OutOfMemoryError) as caught:
         await mock_backend.capture(lambda x: [x + n for n in range(9)], x)
-    assert caught.value.used == 64 * 1024
-    assert "x + n for n in range(9)" in caught.value.__notes__[0]
+    assert caught.value.requested == 10 * x.nbytes
+    assert "Raised in a job" in caught.value.__notes__[0]
     assert mock_backend.memory.info().used == x.nbytes
     assert (await mock_backend.run(lambda: x + 1)).tolist() == [2] * 2048
 

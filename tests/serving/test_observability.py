@@ -59,11 +59,12 @@ async def test_a_lost_worker_is_logged(gpu, caplog):
 
 async def test_a_profile_gives_each_ops_calls_and_time(mock_backend):
     ops, x = mock_backend.ops, mock_backend.factory.from_numpy([-1.0, 0.0])
-    graph = await mock_backend.capture(ops.sqrt, x)
+    graph = await mock_backend.capture(lambda x: ops.sum(ops.sqrt(x * x), 0, True), x)
     mock_backend.script.delay("exp", 0.02)
     found = await profile(mock_backend, lambda x: graph(ops.exp(ops.relu(ops.relu(x)))), x)
-    assert found.result.tolist() == [1, 1]
-    assert {op: time.calls for op, time in found.ops.items()} == {"exp": 1, "relu": 2, "graph": 1}
+    assert found.result.tolist() == [2]
+    calls = {op: time.calls for op, time in found.ops.items()}
+    assert calls == {"exp": 1, "relu": 2, "mul + sqrt": 1, "sum": 1}
     assert 0.02 <= found.ops["exp"].seconds <= found.seconds
     header, *rows = (line.split() for line in str(found).splitlines())
     assert header[:2] == ["op", "calls"]

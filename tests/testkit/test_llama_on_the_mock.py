@@ -52,4 +52,4 @@ async def test_llama_runs_unchanged_and_agrees_with_the_cpu(mock_backend, tmp_pa
     assert tokens == cpu_tokens
     assert len(set(tokens)) > 1  # A model stuck on one token would agree by accident.
     assert_close(logits, cpu_logits, atol=1e-4)
-    mock_backend.calls.assert_called("replay", times=len(tokens) - 1)
+    mock_backend.calls.assert_called("replay", times=len(tokens))

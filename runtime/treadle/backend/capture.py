@@ -2,173 +2,199 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
 
 from treadle.backend.dispatch import Dispatcher
-from treadle.core.jobs import Job, current
+from treadle.backend.replay import Replay, Workspace
+from treadle.core.jobs import current
 from treadle.core.layout import dense
-from treadle.core.process import Resident
 from treadle.core.trees import map_leaves
-from treadle.engine import Launch, Operands, Program
-from treadle.engine.state import Expired
-from treadle.ops import Call, internal
-from treadle.tensors.memory import Block, Buffer
-from treadle.tensors.tensor import Operand, Owner, Tensor
+from treadle.graph import Dataflow, Recorder, Schedule, clean_up, describe, fuse, schedule
+from treadle.graph.form import Node, redirected
+from treadle.ops import internal
+from treadle.tensors.memory import Buffer
+from treadle.tensors.tensor import Operand, Tensor
+from treadle.weights.store import Store
 from treadle_interfaces import DTypeError, GraphError, ShapeError, UnsupportedError
 
 T = TypeVar("T")
 
 
-class _Borrowed(Buffer):
-    """One of a recorder's blocks, until the captured function drops it."""
+@dataclass(frozen=True)
+class _Result:
+    """Stands for a tensor in what the function returned."""
 
-    lender: Recorder | None = None
-
-    def __del__(self) -> None:
-        if self.lender is not None:
-            self.lender.take_back(self)
+    index: int
 
 
-class Recorder:
-    """Collects launches, and plans their memory.
+class Recording(Generic[T]):
+    """One capture of a function, ready to run."""
 
-    When the function drops a tensor, later launches reuse its block. That is safe because a
-    replay runs the launches in order.
-    """
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        store: Store,
+        workspace: Workspace,
+        fn: Callable[..., T],
+        examples: Sequence[Tensor],
+    ) -> None:
+        if not dispatcher.capabilities.supports_graphs:
+            name = dispatcher.engine.name
+            raise UnsupportedError(f"capture: the {name} backend does not support graphs")
+        self._store, self._commits_seen = store, store.commits
+        stored = list(store.values())
+        with _collections_paused():
+            self.replay = Replay(dispatcher, self._plan(dispatcher, fn, examples), workspace)
+        self._weights = _weights_in(self.replay.schedule, [*stored, *store.values()])
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self.launches: list[Launch] = []
-        self._spare: defaultdict[int, list[Block]] = defaultdict(list)
-        self._backing: dict[int, Buffer] = {}
-        self._lent: weakref.WeakSet[_Borrowed] = weakref.WeakSet()
+    def _plan(
+        self, dispatcher: Dispatcher, fn: Callable[..., T], examples: Sequence[Tensor]
+    ) -> Schedule:
+        job, recorder = current.job, Recorder(dispatcher)
+        arguments = [recorder.placeholder(dense(x.shape, x.dtype)) for x in examples]
+        try:
+            job.recorder = recorder
+            results: list[Tensor] = []
+            self._returned = _without_tensors(fn(*arguments), results)
+            for result in results:
+                dispatcher.admit("capture", result)
+            for tensor in *examples, *results:  # So that a replay's copies compile nothing.
+                dispatcher.prepare(internal.copy, (tensor, tensor.dtype), [])
+            graph = _renewing_constants(recorder.graph(arguments, results), dispatcher, recorder)
+        finally:
+            job.recorder = None
+            recorder.finish()
+        graph = fuse(clean_up(graph, partial(_run_now, dispatcher)), dispatcher.engine)
+        return schedule(graph, dispatcher.prepare_fused)
 
-    def lend(self, op: str, size: int, owner: Owner) -> Buffer:
-        if self._spare[size]:
-            block = self._spare[size].pop()
-        else:
-            backing = self._dispatcher.pool.lend(op, size, self._dispatcher)
-            block = backing.block
-            self._backing[block.address] = backing
-        buffer = _Borrowed(block, owner)
-        buffer.lender = self
-        self._lent.add(buffer)
-        return buffer
+    def replaced_weight(self) -> str | None:
+        """The name of a weight that it reads, and that the store now has another for."""
+        commits = self._store.commits
+        if commits != self._commits_seen:
+            for name, buffer in self._weights.items():
+                weight = self._store.get(name)
+                if weight is not None and weight.buffer is not buffer:
+                    return name
+            self._commits_seen = commits
+        return None
 
-    def take_back(self, buffer: Buffer) -> None:
-        self._spare[buffer.block.nbytes].append(buffer.block)
+    def __call__(self, arguments: Sequence[Tensor]) -> T:
+        results = self.replay(arguments, current.job)
+        returned: T = map_leaves(lambda result: results[result.index], self._returned, _Result)
+        return returned
 
-    def pinned(self, operand: Any) -> Any:
-        """The operand, holding the graph's own memory in place of a loan of it."""
-        if operand.buffer not in self._lent:
-            return operand
-        backing = self._backing[operand.buffer.block.address]
-        return type(operand)(operand.layout, backing, operand.address)
-
-    def record(self, owner: Dispatcher, call: Call, program: Program, operands: Operands) -> None:
-        if owner is not self._dispatcher:
-            raise GraphError(f"{call.op}: a graph cannot hold another backend's ops")
-        self.launches.append(Launch(call, program, [self.pinned(each) for each in operands]))
-
-    def finish(self) -> None:
-        expired = Expired(self._dispatcher.device)
-        for buffer in list(self._lent):
-            buffer.owner, buffer.lender = expired, None
-        self._backing.clear()
-        self._spare.clear()
-        self.launches = []
+    def __str__(self) -> str:
+        return describe(self.replay.schedule)
 
 
-def _map_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+@contextmanager
+def _collections_paused() -> Iterator[None]:
+    """A capture's many objects all die with it. Collections meanwhile would count them as old,
+    and so bring on full collections, which stall an event loop."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _without_tensors(returned: Any, results: list[Tensor]) -> Any:
+    """Moves the tensors to `results`."""
+
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return fn(leaf)
+            results.append(leaf)
+            return _Result(len(results) - 1)
         if leaf is None or isinstance(leaf, bool | int | float | str):
             return leaf
+        for container in dict, list, tuple:
+            if isinstance(leaf, container):  # A subclass, such as `OrderedDict`.
+                return _without_tensors(container(leaf), results)
         raise GraphError(
             "capture: the function may return tensors, numbers, text and None, in tuples, lists "
             f"and dicts, but not {type(leaf).__name__}"
         )
 
-    return map_leaves(visit, tree)
+    return map_leaves(visit, returned)
 
 
-class _Recording(NamedTuple):
-    inputs: Sequence[Tensor]
-    launches: Sequence[Launch]
-    replay: Callable[[Job], None]
-    results: Any
+def _renewing_constants(graph: Dataflow, dispatcher: Dispatcher, recorder: Recorder) -> Dataflow:
+    """Where a user's kernel may write to a constant, each replay gives it a fresh copy."""
+    copies: list[Node] = []
+    fresh: dict[Buffer, Tensor] = {}
+    for buffer in graph.constants & graph.mutable:
+        constant = recorder.constants[buffer]
+        call, program, _ = dispatcher.prepare(internal.copy, (constant, constant.dtype), [])
+        fresh[buffer] = recorder.placeholder(call.outputs[0])
+        copies.append(Node(call, program, [constant], [fresh[buffer]]))
+    if not fresh:
+        return graph
+    nodes = [replace(node, inputs=redirected(node.inputs, fresh)) for node in graph.nodes]
+    mutable = graph.mutable | {copy.buffer for copy in fresh.values()}
+    return replace(
+        graph, nodes=copies + nodes, results=redirected(graph.results, fresh), mutable=mutable
+    )
 
 
-class Graph(Resident, Generic[T]):
+def _run_now(dispatcher: Dispatcher, node: Node) -> list[Tensor]:
+    assert node.program is not None
+    return dispatcher.run_once(node.call, node.program, node.inputs)
+
+
+def _weights_in(schedule: Schedule, stored: Sequence[Operand[Any]]) -> dict[str, Buffer]:
+    """Those of the stored weights that it reads, by name."""
+    sources = [*schedule.results, *(x for step in schedule.steps for x in step.operands)]
+    read = {source.buffer for source in sources if isinstance(source, Operand)}
+    return {str(weight.buffer.label): weight.buffer for weight in stored if weight.buffer in read}
+
+
+class Graph(Generic[T]):
     """A captured function. Any thread may replay it; replays take turns."""
 
-    def __init__(self, dispatcher: Dispatcher, fn: Callable[..., T], args: Sequence[Any]) -> None:
-        super().__init__()
-        if not dispatcher.capabilities.supports_graphs:
-            name = dispatcher.engine.name
-            raise UnsupportedError(f"capture: the {name} backend does not support graphs")
+    def __init__(
+        self, dispatcher: Dispatcher, store: Store, fn: Callable[..., T], args: Sequence[Any]
+    ) -> None:
         self._dispatcher = dispatcher
-        self.after_fork()
-        inputs = [
-            dispatcher.new_tensor("capture", dense(arg.shape, arg.dtype))
-            for arg in self._tensors("capture", args)
-        ]
-        job, recorder = current.job, Recorder(dispatcher)
-        job.recorder = recorder
-        try:
-            results, launches = _map_tensors(recorder.pinned, fn(*inputs)), recorder.launches
-        finally:
-            job.recorder = None
-            recorder.finish()
-        with dispatcher.watching():
-            replay = dispatcher.engine.link(launches)
-        _map_tensors(self._compile_copy, (args, results))
-        self._recording: _Recording | None = _Recording(inputs, launches, replay, results)
+        self._check_tensors("capture", args)
+        self._recording: Recording[T] | None
+        self._recording = Recording(dispatcher, store, Workspace(dispatcher), fn, args)
 
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
-
-    def _tensors(self, what: str, args: Sequence[Any]) -> Sequence[Tensor]:
+    def _check_tensors(self, what: str, args: Sequence[Any]) -> None:
         for at, arg in enumerate(args):
             if not isinstance(arg, Tensor):
                 kind = arg.layout if isinstance(arg, Operand) else type(arg).__name__
                 raise DTypeError(
                     f"{what}: argument {at} is {kind}, but a graph's arguments are plain tensors. "
-                    "Let the function close over anything else"
+                    "Let the function close over anything else, or use backend.compile"
                 )
             self._dispatcher.admit(what, arg)
-        return args
 
     def __call__(self, *args: Any) -> T:
-        dispatcher, job, recording = self._dispatcher, current.job, self._recording
+        job, recording = current.job, self._recording
         job.checkpoint()
-        dispatcher.require_ready("graph")
+        self._dispatcher.require_ready("graph")
         if recording is None:
             raise GraphError("graph: it has been closed")
         if job.recorder is not None:
             raise GraphError("graph: cannot replay during a capture. Call the function instead")
-        _check_arguments(self._tensors("graph", args), recording.inputs)
-        with self._lock, dispatcher.watching(), dispatcher.observed("graph", job):
-            for arg, target in zip(args, recording.inputs, strict=True):
-                dispatcher.overwrite(target, internal.copy, arg, arg.dtype)
-            recording.replay(job)
-            dispatcher.completed += len(recording.launches)
-            result: T = _map_tensors(self._copy_out, recording.results)
-            return result
+        self._check_tensors("graph", args)
+        _check_layouts(args, recording.replay.schedule)
+        if (name := recording.replaced_weight()) is not None:
+            raise GraphError(
+                f"graph: the weight {name!r} has been replaced since the capture. "
+                "Capture again, or use backend.compile, which does so by itself"
+            )
+        return recording(args)
 
-    def _compile_copy(self, tensor: Tensor) -> Tensor:
-        self._dispatcher.prepare(internal.copy, (tensor, tensor.dtype), [])
-        return tensor
-
-    def _copy_out(self, tensor: Tensor) -> Tensor:
-        result = self._dispatcher.new_tensor("graph", dense(tensor.shape, tensor.dtype))
-        self._dispatcher.overwrite(result, internal.copy, tensor, tensor.dtype)
-        return result
+    def __str__(self) -> str:
+        return "<a closed graph>" if self._recording is None else str(self._recording)
 
     def close(self) -> None:
         self._recording = None  # A running replay has its own reference.
@@ -180,10 +206,10 @@ class Graph(Resident, Generic[T]):
         self.close()
 
 
-def _check_arguments(args: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    if len(args) != len(inputs):
-        raise ShapeError(f"graph: takes {len(inputs)} arguments, got {len(args)}")
-    for at, (arg, expected) in enumerate(zip(args, inputs, strict=True)):
+def _check_layouts(args: Sequence[Tensor], schedule: Schedule) -> None:
+    if len(args) != len(schedule.arguments):
+        raise ShapeError(f"graph: takes {len(schedule.arguments)} arguments, got {len(args)}")
+    for at, (arg, (_, _, expected)) in enumerate(zip(args, schedule.arguments, strict=True)):
         if arg.shape != expected.shape or arg.dtype is not expected.dtype:
             error = ShapeError if arg.shape != expected.shape else DTypeError
-            raise error(f"graph: argument {at} is {arg.layout}, but {expected.layout} was captured")
+            raise error(f"graph: argument {at} is {arg.layout}, but {expected} was captured")

@@ -65,7 +65,17 @@ class CustomKernels(ABC, Generic[K]):
         program = self._program(name, kernel, config, args)
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if job.recorder is not None:
-            job.recorder.record(dispatcher, Call(op=name), program, tensors)
+            described = {
+                f"x{at}": x.layout if isinstance(x, Tensor) else x for at, x in enumerate(args)
+            }
+            # Nothing says which tensors it writes. It may even be run only for its `printf`.
+            call = Call(
+                args=described,
+                op=f"kernels.{name}",
+                can_fault=True,
+                mutates=tuple(range(len(tensors))),
+            )
+            job.recorder.record(dispatcher, call, program, tensors)
             return
         with dispatcher.watching():
             program.run(tensors, job)

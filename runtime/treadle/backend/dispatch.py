@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,6 +17,7 @@ from treadle.engine import Engine, Program
 from treadle.engine.state import DeviceState
 from treadle.ops import PUBLIC, Call, Op
 from treadle.ops.compositions import COMPOSED, Compositions
+from treadle.ops.empty import INDEX_CHECKS
 from treadle.tensors.memory import size_class
 from treadle.tensors.tensor import Operand, Tensor
 from treadle_interfaces import (
@@ -25,7 +27,8 @@ from treadle_interfaces import (
     OutOfMemoryError,
 )
 
-_MAX_PREPARED = 8192
+_MAX_PREPARED = 2048
+"""Enough for the calls of several models. More would lengthen garbage collections."""
 _NOTHING = Program(lambda operands, job: None)
 """For a call whose outputs are empty. No engine is asked about one."""
 
@@ -44,7 +47,8 @@ class Dispatcher(DeviceState):
     def __init__(self, engine: Engine, memory_limit: int | None) -> None:
         super().__init__(engine, memory_limit)
         self.completed = 0
-        self._prepared: dict[tuple[Any, ...], Prepared] = {}
+        self._prepared: OrderedDict[tuple[Any, ...], Prepared] = OrderedDict()
+        """The oldest makes way for each new one, so that a repeated call costs only a lookup."""
 
     def close(self) -> None:
         super().close()
@@ -64,31 +68,50 @@ class Dispatcher(DeviceState):
                 return getattr(self._compositions, op.name)(**call.bind(operands)[0])
             results = [operands[0].alias(*view) for view in call.views]
             return tuple(results) if call.returns_tuple else results[0]
+        if program is _NOTHING and op.name in INDEX_CHECKS:
+            INDEX_CHECKS[op.name](self.apply, **call.bind(operands)[0])
 
-        first, recorder, tensor_type = len(operands), job.recorder, self.engine.tensor_type
-        lend = self.pool.lend if recorder is None else recorder.lend
+        first = len(operands)
+        if job.recorder is None or program is _NOTHING:
+            self._run(call, program, allocations, operands, job)
+        else:
+            operands = operands + job.recorder.record(self, call, program, operands)
+        if call.returns_tuple:
+            return tuple(operands[first : first + len(call.outputs)])
+        return operands[first] if call.outputs else None
+
+    def _run(
+        self,
+        call: Call,
+        program: Program,
+        allocations: Sequence[tuple[Layout, int]],
+        operands: list[Any],
+        job: Job,
+    ) -> None:
+        """Add the outputs and the scratch to `operands`, and run the program."""
         try:
             for layout, size in allocations:
-                buffer = lend(op.name, size, self)
-                operands.append(tensor_type(layout, buffer, buffer.block.address))
-            if recorder is None:
-                if job.observer is None:
+                buffer = self.pool.lend(call.op, size, self)
+                operands.append(self.engine.tensor_type(layout, buffer, buffer.block.address))
+            if job.observer is None:
+                program.run(operands, job)
+            else:
+                with self.observed(call.op, job):
                     program.run(operands, job)
-                else:
-                    with self.observed(op.name, job):
-                        program.run(operands, job)
-                self.completed += 1
-            elif program is not _NOTHING:
-                recorder.record(self, call, program, operands)
+            self.completed += 1
         except BaseException as error:
             operands.clear()  # The traceback keeps this frame alive.
             buffer = None
             if isinstance(error, OutOfMemoryError | KernelError):
                 self.note(error)
             raise
-        if call.returns_tuple:
-            return tuple(operands[first : first + len(call.outputs)])
-        return operands[first] if call.outputs else None
+
+    def run_once(self, call: Call, program: Program, inputs: Sequence[Any]) -> list[Tensor]:
+        """The outputs of a call that was recorded."""
+        operands = list(inputs)
+        current.job.checkpoint()
+        self._run(call, program, _allocations(call, program), operands, current.job)
+        return operands[len(inputs) : len(inputs) + len(call.outputs)]
 
     @contextmanager
     def observed(self, name: str, job: Job) -> Iterator[None]:
@@ -120,13 +143,17 @@ class Dispatcher(DeviceState):
                 program = self.engine.prepare(call)
             if program is None and op.name not in COMPOSED:
                 self.refuse(op.name, f"this op on {call.inputs}")
-            if program is not None and program.scratch:
-                layouts += (dense((program.scratch,), DataType.UINT8),)
-        if len(self._prepared) >= _MAX_PREPARED:
-            self._prepared.clear()
-        allocations = tuple((layout, size_class(layout.nbytes)) for layout in layouts)
-        prepared = self._prepared[key] = Prepared(call, program, allocations)
+        prepared = self._prepared[key] = Prepared(call, program, _allocations(call, program))
+        if len(self._prepared) > _MAX_PREPARED:
+            self._prepared.popitem(last=False)
         return prepared
+
+    def prepare_fused(self, call: Call) -> Program:
+        with self.watching():
+            program = self.engine.prepare(call)
+        if program is None:
+            self.refuse(call.op, "this call, although its `takes` accepted it")
+        return program
 
     def _identify(self, op: Op, args: Sequence[Any], operands: list[Any]) -> tuple[Any, ...]:
         """Hashable stand-ins that are equal only where the same program serves."""
@@ -174,6 +201,13 @@ class Dispatcher(DeviceState):
 _PLAIN = frozenset({int, str, DataType})
 _SEQUENCES = list, tuple
 _SCALARS = (float, int, str, np.generic, np.dtype, type)
+
+
+def _allocations(call: Call, program: Program | None) -> tuple[tuple[Layout, int], ...]:
+    layouts = call.outputs
+    if program is not None and program.scratch:
+        layouts += (dense((program.scratch,), DataType.UINT8),)
+    return tuple([(layout, size_class(layout.nbytes)) for layout in layouts])
 
 
 def _described(arg: Any) -> Any:

@@ -53,7 +53,7 @@ class Factory:
         tensor = dispatcher.new_tensor(op, dense(array.shape, dtype))
         with dispatcher.watching():
             dispatcher.engine.upload(tensor, array)
-        return tensor
+        return _constant(tensor)
 
     def from_numpy(
         self, array: ArrayLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
@@ -95,7 +95,10 @@ class Factory:
     ) -> Tensor:
         dtype = _dtype_of("from_tensor", tensor, dtype)
         dispatcher = self._on("from_tensor", device)
-        if isinstance(tensor, Tensor) and tensor.buffer.owner is dispatcher:
+        if (
+            isinstance(tensor, Tensor)
+            and tensor.buffer.owner.acting_for("from_tensor") is dispatcher
+        ):
             result: Tensor = dispatcher.apply(internal.copy, (tensor, dtype))
             return result
         return self._upload("from_tensor", tensor.to_numpy(), tensor.dtype, device).to_dtype(dtype)
@@ -199,7 +202,7 @@ class Factory:
             part = flat[start : start + _RANDOM_BATCH]
             with dispatcher.watching(), np.errstate(all="ignore"):
                 dispatcher.engine.upload(part, draw(generator, part.size))
-        return flat.alias(layout)
+        return _constant(flat.alias(layout))
 
     def kv_cache(
         self,
@@ -210,6 +213,11 @@ class Factory:
         dtype: DTypeLike = "float32",
         device: DeviceLike | None = None,
     ) -> Cache:
+        if current.job.recorder is not None:
+            raise GraphError(
+                "kv_cache: a graph would keep this cache's contents from one replay to the next. "
+                "Make it before the capture"
+            )
         sizes = _float_layout("kv_cache", (pages, page_size, kv_heads, dim), dtype)
         if not sizes.size:
             raise ShapeError(f"kv_cache: every size must be positive, got {sizes.shape}")
@@ -221,6 +229,13 @@ class Factory:
             target = Tensor(whole, buffer, cache.address)
             dispatcher.overwrite(target, internal.full, whole.shape, 0, whole.dtype)
         return cache
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    """A graph that is being captured may count on these values."""
+    if (recorder := current.job.recorder) is not None:
+        recorder.add_constant(tensor)
+    return tensor
 
 
 def _is_finite(value: Real) -> bool:

@@ -4,11 +4,12 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Self, TypeVar, TypeVarTuple, cast
+from typing import Any, ParamSpec, Self, TypeVar, TypeVarTuple, cast
 
 import anyio
 
 from treadle.backend.capture import Graph
+from treadle.backend.compiled import Compiled
 from treadle.backend.dispatch import Dispatcher
 from treadle.backend.factory import Factory
 from treadle.core.jobs import Request, Worker, current, refuse_deadlock
@@ -33,6 +34,7 @@ from treadle_interfaces import (
 )
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Args = TypeVarTuple("Args")
 
 
@@ -55,12 +57,14 @@ class Backend:
         self._worker = Worker(f"treadle-{engine.name}")
         self._loader = Worker(f"treadle-{engine.name}-loader", "load")
         self._graphs: weakref.WeakSet[Graph[Any]] = weakref.WeakSet()
+        self._compiled: weakref.WeakSet[Compiled[Any, Any]] = weakref.WeakSet()
         self._engine_open = False
         self._claims: set[object] = set()
         """The `initialize` calls that are under way, or have succeeded since the last shutdown."""
         self.factory: TensorFactory = Factory(self.dispatcher)
         self.ops = cast(TensorOps, bind_ops(self.dispatcher.apply))
-        self.weights: WeightStore = Store(self.dispatcher, self._loader)
+        self._store = Store(self.dispatcher, self._loader)
+        self.weights: WeightStore = self._store
         self.memory: MemoryManager = self.dispatcher.pool
         self.kept: dict[str, Any] = {}
         """What jobs keep beside the backend until `shutdown`, through `treadle.serving.kept`."""
@@ -183,10 +187,13 @@ class Backend:
         self._worker.linger(False)
         for graph in list(self._graphs):
             graph.close()
+        for compiled in list(self._compiled):
+            compiled.clear()
         self.weights.clear()
         if self._engine_open:
             self._engine_open = False
             self.engine.close()
+        self.memory.trim()
 
     async def shutdown(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -212,11 +219,21 @@ class Backend:
         await refuse_deadlock("capture", self._worker.is_running)
 
         def record() -> Graph[T]:
-            graph = Graph(self.dispatcher, fn, args)
+            graph = Graph(self.dispatcher, self._store, fn, args)
             self._graphs.add(graph)
             return graph
 
         return await self.run(record)
+
+    def compile(self, fn: Callable[P, T], /, max_variants: int = 32) -> Compiled[P, T]:
+        _check_function("compile", fn)
+        if not isinstance(max_variants, int) or max_variants < 1:
+            raise InvalidArgumentError(
+                f"compile: max_variants must be 1 or more, got {max_variants!r}"
+            )
+        compiled = Compiled(self.dispatcher, self._store, fn, max_variants)
+        self._compiled.add(compiled)
+        return compiled
 
     async def synchronize(self) -> None:
         self.dispatcher.require_ready("synchronize")
@@ -225,9 +242,7 @@ class Backend:
 
     def _check_job(self, what: str, fn: object) -> None:
         self.dispatcher.require_ready(what)
-        if not callable(fn) or inspect.iscoroutinefunction(fn):
-            kind = "the async function " * callable(fn)
-            raise InvalidArgumentError(f"{what}: expected a plain function, got {kind}{fn!r}")
+        _check_function(what, fn)
 
     def _job(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
         try:
@@ -251,6 +266,12 @@ class Backend:
     def __repr__(self) -> str:
         state = "ready" if self.dispatcher.ready else "not ready"
         return f"<{type(self).__name__} {self.name!r} on {self.engine.device}, {state}>"
+
+
+def _check_function(what: str, fn: object) -> None:
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        kind = "the async function " * callable(fn)
+        raise InvalidArgumentError(f"{what}: expected a plain function, got {kind}{fn!r}")
 
 
 _SUCCEEDED = object()

@@ -23,9 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def _seconds(backend: ComputeBackend, rows: int, names: list[str]) -> float:
     """Per product."""
 
-    def products(x: TensorLike) -> None:
-        for at, name in enumerate(names):
-            backend.ops.linear(x[at], backend.weights[name])
+    def products(x: TensorLike) -> list[TensorLike]:
+        """A corner of each result, since a graph drops the products that nothing reads."""
+        weights = (backend.weights[name] for name in names)
+        return [backend.ops.linear(x[at], weight)[0, 0] for at, weight in enumerate(weights)]
 
     x, times = backend.factory.normal((len(names), rows, _SIZE), seed=0), []
     graph = await backend.capture(partial(products, x))

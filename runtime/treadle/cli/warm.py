@@ -3,14 +3,12 @@
 import argparse
 import logging
 from collections.abc import Iterable
-from functools import partial
 from itertools import product
 from typing import Any
 
 from treadle import registry
 from treadle.ops.elementwise import RELATIONS
 from treadle.quant import row_nbytes
-from treadle.tensors.host import BEYOND_CACHE
 from treadle_interfaces import ComputeBackend, DataType, QuantType
 
 _SIZE = 64
@@ -91,12 +89,6 @@ def call_the_rest(backend: ComputeBackend, dtype: DataType) -> None:
     for k in 1, _SIZE:
         ops.top_k(x, k)
     ops.sample(x, 0, 0)
-    for kind in dtype, DataType.FLOAT16:
-        make.zeros(BEYOND_CACHE // kind.itemsize, kind)
-    large = make.from_tensor(make.zeros(BEYOND_CACHE // dtype.itemsize, dtype))
-    ops.silu_mul(large + large, large * large)
-    for unary in ops.relu, ops.silu, ops.gelu, partial(ops.gelu, approximate="tanh"):
-        unary(large)
 
 
 async def run(options: argparse.Namespace) -> None:

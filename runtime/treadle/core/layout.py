@@ -16,7 +16,8 @@ Shape: TypeAlias = tuple[int, ...]
 
 MAX_DIMS = 32
 _MAX_ELEMENTS = 2**59  # Every byte offset then fits a signed 64-bit integer.
-_INTERNED = 1 << 14
+_INTERNED = 2048
+"""Of each kind. One that was dropped is made again, and more would lengthen garbage collections."""
 
 
 class Layout:

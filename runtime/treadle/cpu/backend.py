@@ -18,6 +18,7 @@ from treadle.core.process import cpu_quota
 from treadle.core.sizes import ALIGNMENT
 from treadle.cpu.target import TARGET
 from treadle.engine import Engine, Launch, Program
+from treadle.engine.planning import has_planner
 from treadle.ops import PUBLIC, Call
 from treadle.quant import FORMATS
 from treadle.quant.form import Bytes
@@ -72,9 +73,9 @@ class CpuEngine(Engine):
         return {"instruction_set": TARGET.isa, "threads": self.threads}
 
     def open(self) -> None:
-        from treadle.cpu import kernels, plan, team
+        from treadle.cpu import executable, kernels, team
 
-        self._kernels, self._plans = kernels, plan
+        self._kernels, self._executables = kernels, executable
         team.native(team.run_plan)
         self.team = team.Team(self.threads)
         self._stop_team = weakref.finalize(self, self.team.stop)
@@ -84,13 +85,16 @@ class CpuEngine(Engine):
         self._stop_team()
 
     def prepare(self, call: Call) -> Program | None:
-        if call.op not in self._kernels.LOWERINGS:
+        if not has_planner(call, self._kernels.LOWERINGS):
             return None
         plan = self._kernels.lower(call, self.threads)
-        return Program(self._plans.Executable(plan, self.team), plan.scratch_nbytes)
+        return Program(self._executables.Executable.of(plan, self.team), plan.scratch_nbytes)
+
+    def takes(self, call: Call) -> bool:
+        return self._kernels.fused.takes(call)
 
     def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
-        return partial(self._plans.linked(launches, self.team), ())
+        return partial(self._executables.linked(launches, self.team), ())
 
     def warm(self, layout: AnyLayout) -> None:
         self._kernels.warm(layout)

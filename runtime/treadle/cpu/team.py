@@ -1,6 +1,6 @@
 """The threads that run a plan.
 
-The calling thread leads: it walks the steps, and deals each one's chunks out in contiguous
+The calling thread leads: it walks the stages, and deals each one's chunks out in contiguous
 shares. A thread that finishes its share takes from the others', so the leader alone can finish
 a plan whose helpers get no processor. Nobody waits except for chunks that are under way.
 """
@@ -19,18 +19,20 @@ from treadle.cpu.vector import Pointer, pointer_to, routine
 from treadle.cpu.vector.atomics import call, exchange, fetch_add, pause, peek, publish
 from treadle.tensors import host
 
-# A plan is int64 cells: the team's address, the number of steps, then the steps.
-PLAN_TEAM, PLAN_STEPS, PLAN_HEADER = range(3)
-STEP_KERNEL, STEP_CHUNKS, STEP_CELLS, STEP_HEADER = range(4)
+# A plan is int64 cells. Its header is followed by its stages, a stage's by its steps, and a step's
+# by its kernel's arguments.
+PLAN_TEAM, PLAN_STAGES, PLAN_HEADER = range(3)
+STAGE_CHUNKS, STAGE_CELLS, STAGE_HEADER = range(3)
+STEP_KERNEL, STEP_FIRST_CHUNK, STEP_END_CHUNK, STEP_CELLS, STEP_HEADER = range(5)
 # A job's cells.
-CANCELLED, FAULT, FAULT_STEP = range(3)
+CANCELLED, FAULT, FAULT_STAGE = range(3)
 
 # The team's cells. What different threads write lies on different cache lines.
 LINE = 16
 SIZE, STOPPING, YIELD, SLEEP, WAKE = range(5)
 BUSY, FINISHED, SEATS = LINE, 2 * LINE, 3 * LINE
 # A seat's cells. Its thread finds all that it needs on the one line that it watches.
-LEFT, END, STEP, OPERANDS, JOB, ASLEEP, BELL = range(7)
+LEFT, END, STAGE, OPERANDS, JOB, ASLEEP, BELL = range(7)
 
 EAGER_SPINS = 1000
 """About 25 microseconds. After that a waiting thread offers its processor to others."""
@@ -39,11 +41,16 @@ PATIENT_SPINS = 1600
 
 
 @routine
-def _run_chunk(step: Pointer, operands: Pointer, job: Pointer, chunk: int, member: int) -> None:
-    if peek(job + CANCELLED) | peek(job + FAULT) == 0:
-        fault = call(step[STEP_KERNEL], step + STEP_HEADER, operands, chunk, member)
-        if fault != 0:
-            publish(job + FAULT, fault)
+def _run_chunk(stage: Pointer, operands: Pointer, job: Pointer, chunk: int, member: int) -> None:
+    at = STAGE_HEADER
+    while at < stage[STAGE_CELLS] and peek(job + CANCELLED) | peek(job + FAULT) == 0:
+        step = stage + at
+        if step[STEP_FIRST_CHUNK] <= chunk < step[STEP_END_CHUNK]:
+            own_chunk = chunk - step[STEP_FIRST_CHUNK]
+            fault = call(step[STEP_KERNEL], step + STEP_HEADER, operands, own_chunk, member)
+            if fault != 0:
+                publish(job + FAULT, fault)
+        at += step[STEP_CELLS]
 
 
 @routine
@@ -54,9 +61,11 @@ def _work(team: Pointer, member: int) -> int:
         seat = team + (SEATS + LINE * ((member + distance) % team[SIZE]))
         while peek(seat + LEFT) > 0:
             left = fetch_add(seat + LEFT, -1)
-            if left > 0:  # The step cannot end until this is reported, so the seat holds still.
-                step, job = pointer_to("int64", seat[STEP]), pointer_to("int64", seat[JOB])
-                _run_chunk(step, pointer_to("int64", seat[OPERANDS]), job, seat[END] - left, member)
+            if left > 0:  # The stage cannot end until this is reported, so the seat holds still.
+                stage, job = pointer_to("int64", seat[STAGE]), pointer_to("int64", seat[JOB])
+                _run_chunk(
+                    stage, pointer_to("int64", seat[OPERANDS]), job, seat[END] - left, member
+                )
                 finished += 1
     return finished
 
@@ -76,15 +85,15 @@ def _wake(team: Pointer, seat: Pointer) -> None:
 
 
 @routine
-def _share(team: Pointer, step: Pointer, operands: Pointer, job: Pointer) -> None:
-    chunks, size = step[STEP_CHUNKS], team[SIZE]
+def _share(team: Pointer, stage: Pointer, operands: Pointer, job: Pointer) -> None:
+    chunks, size = stage[STAGE_CHUNKS], team[SIZE]
     publish(team + FINISHED, 0)
     start = 0
     for member in range(size):
         seat, end = team + (SEATS + LINE * member), ((member + 1) * chunks + size - 1) // size
         if end > start:
             seat[END] = end
-            publish(seat + STEP, step)
+            publish(seat + STAGE, stage)
             publish(seat + OPERANDS, operands)
             publish(seat + JOB, job)
             publish(seat + LEFT, end - start)
@@ -96,22 +105,23 @@ def _share(team: Pointer, step: Pointer, operands: Pointer, job: Pointer) -> Non
 
 
 def run_plan(job_address: int, plan: Pointer, operands: Pointer) -> int:
-    """Run the steps in order. Non-zero if the job's cells say why it stopped early."""
+    """Run the stages in order. Non-zero if the job's cells say why it stopped early."""
     team, job = pointer_to("int64", plan[PLAN_TEAM]), pointer_to("int64", job_address)
-    step, leading, stopped = plan + PLAN_HEADER, False, 0
-    for index in range(plan[PLAN_STEPS]):
-        wants_team = step[STEP_CHUNKS] > 1 and plan[PLAN_TEAM] != 0
+    stage, leading, stopped = plan + PLAN_HEADER, False, 0
+    publish(job + FAULT, 0)
+    for index in range(plan[PLAN_STAGES]):
+        wants_team = stage[STAGE_CHUNKS] > 1 and plan[PLAN_TEAM] != 0
         if wants_team and not leading:
             leading = exchange(team + BUSY, 1) == 0  # If another caller has it, work alone.
         if wants_team and leading:
-            _share(team, step, operands, job)
+            _share(team, stage, operands, job)
         else:
-            for chunk in range(step[STEP_CHUNKS]):
-                _run_chunk(step, operands, job, chunk, 0)
+            for chunk in range(stage[STAGE_CHUNKS]):
+                _run_chunk(stage, operands, job, chunk, 0)
         if peek(job + CANCELLED) | peek(job + FAULT) != 0:
-            job[FAULT_STEP], stopped = index, 1
+            job[FAULT_STAGE], stopped = index, 1
             break
-        step += step[STEP_CELLS]
+        stage += stage[STAGE_CELLS]
     if leading:
         publish(team + BUSY, 0)
     return stopped

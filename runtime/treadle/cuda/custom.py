@@ -12,7 +12,7 @@ from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command
 from treadle.cuda.engine import CudaEngine
 from treadle.cuda.launcher import Routine
 from treadle.cuda.plan import scalar
-from treadle.engine import Program
+from treadle.engine import Operands, Program
 from treadle.tensors.tensor import Tensor
 from treadle_interfaces import LaunchConfig
 
@@ -43,13 +43,17 @@ class UserKernels(CustomKernels[_Kernel]):
             session.driver.allow_shared_memory(kernel.function, config.shared_memory)
             kernel.shared_memory = config.shared_memory
         sizes = tuple(config.grid_dim), tuple(config.block_dim)
-        command = Command(kernel.function, *sizes, list(map(_passed, args)), config.shared_memory)
-        return Program(Routine(session.launcher, lambda operands: [command]))
+        numbers = [None if isinstance(arg, Tensor) else _passed(arg) for arg in args]
+
+        def commands(operands: Operands) -> list[Command]:
+            addresses = (np.uint64(tensor.address) for tensor in operands)
+            passed = [next(addresses) if number is None else number for number in numbers]
+            return [Command(kernel.function, *sizes, passed, config.shared_memory)]
+
+        return Program(Routine(session.launcher, commands))
 
 
 def _passed(arg: Any) -> np.generic:
-    if isinstance(arg, Tensor):
-        return np.uint64(arg.address)
     if isinstance(arg, np.generic | bool):
         return np.bool_(arg) if isinstance(arg, bool) else arg
     return scalar(arg) if isinstance(arg, float) else np.int32(arg)

@@ -20,7 +20,8 @@ from treadle.cuda.launcher import Launcher
 from treadle.cuda.packing import Packing
 from treadle.cuda.transfers import Transfers
 from treadle.engine import Engine, Launch, Program
-from treadle.ops import PUBLIC, Call, internal, products
+from treadle.engine.planning import has_planner
+from treadle.ops import PUBLIC, Call, fused, internal, products
 from treadle.quant import FORMATS
 from treadle.quant.form import Bytes
 from treadle.tensors.memory import Block
@@ -132,9 +133,14 @@ class CudaEngine(Engine):
     def prepare(self, call: Call) -> Program | None:
         from treadle.cuda.kernels import PLANNERS, plan_call  # This imports Triton.
 
-        if call.op not in PLANNERS:
+        if not has_planner(call, PLANNERS):
             return None
         return self.session.launcher.program(plan_call(call, self.gpu))
+
+    def takes(self, call: Call) -> bool:
+        if call.op == fused.ADD_NORM:
+            return call.parts[-1].call.op == "rms_norm"
+        return call.op == fused.ELEMENTWISE
 
     def warm(self, layout: AnyLayout) -> None:
         if len(layout.shape) == 2 and (isinstance(layout, QuantLayout) or layout.dtype.is_float):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from treadle.core.arrays import convert
 from treadle.core.jobs import Job
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout
+from treadle.core.lifetimes import releasing
 from treadle.engine.base import BLOCK_ROWS, Engine, Launch, Operands, Program
 from treadle.ops import PUBLIC, Call
 from treadle.ops.checks import out_of_range
@@ -39,6 +40,7 @@ __all__ = [
     "convert",
     "host",
     "out_of_range",
+    "releasing",
 ]
 
 if not TYPE_CHECKING:

@@ -58,6 +58,8 @@ class Engine(ABC):
     device = CPU
     tensor_type = Tensor
     kernels: KernelManager | None = None
+    keeps_order = False
+    """Whether a graph must run its ops in the order in which they were called."""
 
     @property
     def device_name(self) -> str:
@@ -74,6 +76,10 @@ class Engine(ABC):
         None leaves the call to `treadle.ops.compositions`.
         """
 
+    def takes(self, call: Call) -> bool:
+        """Whether `prepare` has a program for a fused call. If not, its parts stay apart."""
+        return False
+
     def open(self) -> None:  # noqa: B027
         """Take hold of `self.device`. If this raises, `close` follows."""
 
@@ -89,8 +95,11 @@ class Engine(ABC):
     def warm(self, layout: AnyLayout) -> None:  # noqa: B027
         """Compile what a newly loaded weight will need."""
 
+    def begin_replay(self) -> None:  # noqa: B027
+        """A graph's launches are about to run."""
+
     def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
-        """Join a graph's launches into one."""
+        """Join launches that follow each other in a graph, and whose addresses never change."""
 
         def replay(job: Job) -> None:
             for launch in launches:

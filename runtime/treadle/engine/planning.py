@@ -1,22 +1,28 @@
 """What the CPU and CUDA planners share: operands whose addresses are not known yet, and scratch.
 
 A planner is a function named for its op. It takes the plan, the outputs, and the op's arguments by
-name, with a `Ref` for each tensor.
+name, with a `Ref` for each tensor. The planner named `FORMULA` serves every elementwise call, and
+takes the plan, the output, the formula and its inputs. A fused call's planner takes the plan, the
+call and all its operands.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Self, TypeAlias
 
-from treadle.core.layout import Shape, dense, indexed, reshaped
+from treadle.core.layout import Layout, Shape, dense, indexed, reshaped
 from treadle.core.sizes import aligned
 from treadle.ops import Call
-from treadle_interfaces import DataType
+from treadle.ops.formulas import operands_of
+from treadle.ops.internal import copying
+from treadle_interfaces import DataType, Scalar
 
 Planners: TypeAlias = Mapping[str, Callable[..., None]]
+
+FORMULA = "formula"
 
 
 @dataclass(frozen=True)
@@ -86,17 +92,29 @@ class BasePlan:
     def of(self, call: Call, planners: Planners) -> Self:
         layouts = *call.inputs, *call.outputs
         self._planners, self.scratch_slot = planners, self.first_slot + len(layouts)
-        arguments, outputs = call.bind(map(Ref, count(self.first_slot), layouts))
-        planners[call.op](self, *outputs, **arguments)
+        self.add(call, list(map(Ref, count(self.first_slot), layouts)))
         return self
+
+    def add(self, call: Call, operands: list[Ref]) -> None:
+        """Plan a call, given its inputs and then its outputs."""
+        arguments, outputs = call.bind(operands)
+        if call.op not in self._planners:
+            self._planners[FORMULA](self, *outputs, call.formula, operands_of(arguments))
+        elif call.parts:
+            self._planners[call.op](self, call, operands)
+        else:
+            self._planners[call.op](self, *outputs, **arguments)
 
     def scratch(self, shape: Shape, dtype: DataType = DataType.FLOAT32) -> Ref:
         ref = Ref(self.scratch_slot, dense(shape, dtype), self.scratch_nbytes)
         self.scratch_nbytes += aligned(ref.layout.nbytes or 1)
         return ref
 
+    def scratch_like(self, layout: Layout) -> Ref:
+        return self.scratch(layout.shape, layout.dtype).alias(layout)
+
     def copy(self, out: Ref, x: Ref) -> None:
-        self._planners["copy"](self, out, x)
+        self._planners[FORMULA](self, out, copying(x.layout, out.dtype), [x])
 
     def copied(self, x: Ref, dtype: DataType | None = None) -> Ref:
         self.copy(copy := self.scratch(x.shape, dtype or x.dtype), x)
@@ -108,14 +126,19 @@ class BasePlan:
         return (x if shared else self.copied(x)).alias(layout)
 
 
-def dtype_of(*operands: object) -> DataType:
-    """That of the first one that is not a number."""
-    return next(x.dtype for x in operands if isinstance(x, Ref))
+def has_planner(call: Call, planners: Planners) -> bool:
+    return call.op in planners or call.formula is not None
 
 
-def in_order_of(out: Ref, *inputs: Ref) -> list[Ref]:
+def in_order_of(out: Ref, inputs: Sequence[Ref | Scalar]) -> tuple[Ref, list[Ref | Scalar]]:
     """`out`, and the inputs broadcast to it, with the axes in the order that it has in memory."""
-    return [ref.broadcast(out.shape).permuted(out.layout.memory_order()) for ref in (out, *inputs)]
+    shape, order = out.shape, out.layout.memory_order()
+
+    def arranged(ref: Ref) -> Ref:
+        ref = ref if ref.shape == shape else ref.broadcast(shape)
+        return ref if order == sorted(order) else ref.permuted(order)
+
+    return arranged(out), [arranged(x) if isinstance(x, Ref) else x for x in inputs]
 
 
 def concat(plan: BasePlan, out: Ref, tensors: tuple[Ref, ...], axis: int) -> None:
@@ -140,4 +163,4 @@ def as_matrices(out: Ref, a: Ref, b: Ref, transpose_b: bool) -> tuple[Ref, Ref, 
 
 
 BY_COPYING: Planners = {"concat": concat, "stack": stack}
-"""The planners that need only a backend's `copy`."""
+"""The planners that need only a backend's `FORMULA`."""

@@ -12,7 +12,6 @@ from treadle.core.jobs import current
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, quantized
 from treadle.core.sizes import aligned
 from treadle.engine.base import Engine
-from treadle.ops import Op
 from treadle.tensors.memory import Buffer, MemoryPool, size_class
 from treadle.tensors.tensor import CPU, HOST, Operand, Owner, Quantized, Tensor
 from treadle_interfaces import (
@@ -69,11 +68,9 @@ class DeviceState(Owner):
             self.lost, self.ready = str(error), False
 
     def admit(self, what: str, operand: Operand[Any]) -> None:
-        owner = operand.buffer.owner
+        owner = operand.buffer.owner.acting_for(what)
         if owner is self or (owner is HOST and self.device == CPU):
             return
-        if isinstance(owner, Expired):
-            owner.require_readable(what)
         where = "another backend" if owner.device == self.device else owner.device
         raise DeviceError(
             f"{what}: {operand.layout} is on {where}, but this is the {self.engine.name} backend "
@@ -149,23 +146,3 @@ class _Watch(NamedTuple):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, OutOfMemoryError | KernelError):
             self.state.note(error)
-
-
-class Expired(Owner):
-    """Owns the tensors that a captured function made and kept. They never hold values."""
-
-    def __init__(self, device: Device) -> None:
-        self._device = device
-
-    @property
-    def device(self) -> Device:
-        return self._device
-
-    def apply(self, op: Op, args: tuple[Any, ...]) -> NoReturn:
-        self.require_readable(op.name)
-
-    def require_readable(self, what: str) -> NoReturn:
-        raise GraphError(
-            f"{what}: this tensor was made during a capture, so it has no values. "
-            "Return it from the captured function instead"
-        )

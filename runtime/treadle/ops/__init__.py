@@ -4,10 +4,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from treadle.ops import attention, choice, elementwise, internal, products, rows, shapes
+from treadle.ops import attention, choice, elementwise, fused, internal, products, rows, shapes
 from treadle.ops.op import Call, Op
 
-__all__ = ["PUBLIC", "Call", "Op", "bind_ops", "elementwise", "internal", "products"]
+__all__ = ["PUBLIC", "Call", "Op", "bind_ops", "elementwise", "fused", "internal", "products"]
 
 PUBLIC: dict[str, Op] = {
     op.name: op

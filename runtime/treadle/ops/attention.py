@@ -78,7 +78,7 @@ def _paging(x: Layout, cache: CacheLayout, table: Any, sequences: Any, positions
     rows, pages = checks.indices("block_table", table, "sequences, pages").shape
     _per_token("sequences", sequences, x)
     _per_token("positions", positions, x)
-    return {"batch": rows, "sequence": pages * cache.page_size}
+    return {"batch": rows, "sequence": pages * cache.page_size, "can_fault": True}
 
 
 @Op
@@ -88,7 +88,7 @@ def write_kv(cache: Any, k: Any, v: Any, block_table: Any, sequences: Any, posit
     checks.shaped("k", k, (tokens, cache.kv_heads, cache.dim), "the cache")
     checks.shaped("v", checks.floats("v", v), k.shape, "k")
     checks.same_dtype(k=k, v=v)
-    return gives(**_paging(k, cache, block_table, sequences, positions))
+    return gives(mutates=(0,), **_paging(k, cache, block_table, sequences, positions))
 
 
 @Op

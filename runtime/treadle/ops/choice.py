@@ -100,4 +100,5 @@ def sample(
         checks.shaped("history", history, (rows, length), "the rows of logits")
     elif repetition_penalty != 1:
         raise InvalidArgumentError("repetition_penalty needs history, the ids that it applies to")
-    return gives(dense((rows,), DataType.INT64), batch=rows, **settings)
+    can_fault = history is not None or any(isinstance(settings[name], Layout) for name in SETTINGS)
+    return gives(dense((rows,), DataType.INT64), batch=rows, can_fault=can_fault, **settings)

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from treadle.core.layout import QuantLayout, Shape, strided
-from treadle.ops import Op, bind_ops, internal
+from treadle.ops import Op, bind_ops, elementwise, internal
+from treadle.ops.elementwise import Elementwise
+from treadle.ops.formulas import Primitives, compute
 from treadle.ops.rows import LOWEST
 from treadle_interfaces import DataType
 
@@ -21,8 +24,6 @@ _Value: TypeAlias = Any
 """A tensor. `TensorLike` lacks the `layout` and `alias` that these steps use."""
 
 _QUERY_BLOCK = 32
-_SATURATED = -100.0
-"""Below this every activation here is 0 in float32. Stopping at it avoids `-inf * 0`."""
 
 # Abramowitz and Stegun 7.1.26, highest power first. It gives erfc to within 1.5e-7.
 _ERFC_RATE = 0.3275911
@@ -50,6 +51,9 @@ class Compositions:
         pair = self._ops.stack([x.reshape(x.size), self._full((x.size,), floor, x.dtype)])
         return self._ops.max(pair, 0).reshape(x.shape)
 
+    def _at_most(self, x: _Value, ceiling: float) -> _Value:
+        return -self._at_least(self._ops.mul(x, -1), -ceiling)
+
     def _shifted(self, x: _Value, bias: _Value | None) -> _Value:
         return x if bias is None else x + self._wide(bias)
 
@@ -61,30 +65,39 @@ class Compositions:
         product = self._shifted(self._ops.matmul(rows, self._wide(weight), True), bias)
         return self._as(x.dtype, product).reshape((*x.shape[:-1], weight.shape[0]))
 
-    def relu(self, x: _Value) -> _Value:
-        return self._at_least(x, 0)
+    def _tanh(self, x: _Value) -> _Value:
+        return 1 - 2 / (self._ops.exp(self._ops.mul(x, 2)) + 1)
 
-    def tanh(self, x: _Value) -> _Value:
-        return self._as(x.dtype, 1 - 2 / (self._ops.exp(self._ops.mul(self._wide(x), 2)) + 1))
-
-    def silu(self, x: _Value) -> _Value:
-        wide = self._at_least(self._wide(x), _SATURATED)
-        return self._as(x.dtype, wide / (1 + self._ops.exp(-wide)))
-
-    def silu_mul(self, gate: _Value, up: _Value) -> _Value:
-        return self._as(gate.dtype, self._ops.silu(self._wide(gate)) * self._wide(up))
-
-    def gelu(self, x: _Value, approximate: str) -> _Value:
-        ops, wide = self._ops, self._at_least(self._wide(x), _SATURATED)
-        if approximate == "tanh":
-            inner = (wide + 0.044715 * wide * wide * wide) * -math.sqrt(8 / math.pi)
-            return self._as(x.dtype, wide / (1 + ops.exp(inner)))
-        # gelu(x) = relu(x) - |x| * erfc(|x| / sqrt(2)) / 2, where the tail never cancels.
-        size = -self._at_least(-(ops.relu(wide) + ops.relu(-wide)), _SATURATED)
-        t, series = 1 / (1 + size * (_ERFC_RATE / math.sqrt(2))), 0
+    def _normal_tail(self, x: _Value) -> _Value:
+        t, series = 1 / (1 + x * (_ERFC_RATE / math.sqrt(2))), 0
         for term in _ERFC_TERMS:
             series = (series + term) * t
-        return self._as(x.dtype, ops.relu(wide) - size * series * ops.exp(size * size / -2) / 2)
+        return series * self._ops.exp(x * x / -2) / 2
+
+    def _evaluate(self, op: Elementwise, **args: Any) -> _Value:
+        """An op's own expression, with each of its primitives built from ops."""
+        primitives: Primitives = {
+            "add": self._ops.add,
+            "mul": self._ops.mul,
+            "truediv": self._ops.div,
+            "neg": lambda x: self._ops.mul(x, -1),
+            "abs": lambda x: self._at_least(x, 0) - self._at_most(x, 0),
+            "maximum": self._at_least,
+            "minimum": self._at_most,
+            "fma": lambda a, b, c: self._ops.mul(a, b) + c,
+            "exp": self._ops.exp,
+            "tanh": self._tanh,
+            "normal_tail": self._normal_tail,
+        }
+        dtype = next(iter(args.values())).dtype
+        wide = {name: x if isinstance(x, str) else self._wide(x) for name, x in args.items()}
+        return self._as(dtype, compute(op.expression, primitives, **wide))
+
+    relu = partialmethod(_evaluate, elementwise.relu)
+    tanh = partialmethod(_evaluate, elementwise.tanh)
+    silu = partialmethod(_evaluate, elementwise.silu)
+    silu_mul = partialmethod(_evaluate, elementwise.silu_mul)
+    gelu = partialmethod(_evaluate, elementwise.gelu)
 
     def mean(self, x: _Value, axis: int | None, keepdims: bool) -> _Value:
         count = x.size if axis is None else x.shape[axis]

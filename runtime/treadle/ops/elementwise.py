@@ -1,14 +1,18 @@
-"""Rules for ops that work on each element alone."""
+"""Ops that work on each element alone: their rules, and the one expression for each."""
 
+import math
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from treadle.core.layout import Layout, dense
-from treadle.ops import checks
+from treadle.ops import checks, formulas
+from treadle.ops.formulas import Expression, Input
 from treadle.ops.op import Call, Op, gives
-from treadle_interfaces import DataType, DTypeError, InvalidArgumentError
+from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, Scalar
 
 RELATIONS = {
     "==": operator.eq,
@@ -63,25 +67,15 @@ def _arithmetic(a: Any, b: Any) -> Call:
     return call
 
 
-def _float_function(x: Any) -> Call:
-    return gives(_result(checks.floats("x", x).dtype, x))
-
-
-add, sub, mul, minimum, maximum = (
-    Op(_arithmetic, name) for name in ("add", "sub", "mul", "minimum", "maximum")
-)
-exp, log, sqrt, tanh, relu, silu = (
-    Op(_float_function, name) for name in ("exp", "log", "sqrt", "tanh", "relu", "silu")
-)
-
-
-@Op
-def abs(x: Any) -> Call:
+def _one_number(x: Any) -> Call:
     return gives(*_arithmetic(checks.tensor("x", x), x).outputs)
 
 
-@Op
-def compare(a: Any, b: Any, relation: Any) -> Call:
+def _one_float(x: Any) -> Call:
+    return gives(_result(checks.floats("x", x).dtype, x))
+
+
+def _comparison(a: Any, b: Any, relation: Any) -> Call:
     if not (isinstance(relation, str) and relation in RELATIONS):
         raise InvalidArgumentError(f"relation must be one of {' '.join(RELATIONS)}: {relation!r}")
     call = _with_a_tensor(a, b)
@@ -91,25 +85,147 @@ def compare(a: Any, b: Any, relation: Any) -> Call:
     return gives(_result(DataType.BOOL, *tensors), **held)
 
 
-@Op
-def div(a: Any, b: Any) -> Call:
+def _division(a: Any, b: Any) -> Call:
     checks.floats(*(("a", a) if isinstance(a, Layout) else ("b", b)))
     return _arithmetic(a, b)
 
 
-@Op
-def gelu(x: Any, approximate: Any = "none") -> Call:
+def _approximation(x: Any, approximate: Any) -> Call:
     if approximate not in ("none", "tanh"):
         raise InvalidArgumentError(f'approximate must be "none" or "tanh", got {approximate!r}')
-    return _float_function(x)
+    return _one_float(x)
 
 
-@Op
-def silu_mul(gate: Any, up: Any) -> Call:
+def _gating(gate: Any, up: Any) -> Call:
     dtype = checks.same_dtype(gate=checks.floats("gate", gate), up=checks.floats("up", up))
     return gives(_result(dtype, gate, up))
 
 
-@Op
-def where(condition: Any, a: Any, b: Any) -> Call:
+def _selection(condition: Any, a: Any, b: Any) -> Call:
     return _pair(a, b, checks.bools("condition", condition))
+
+
+class Elementwise(Op):
+    """An op that takes its name, its parameters and its values from an expression."""
+
+    def __init__(self, rule: Callable[..., Call], expression: Callable[..., Expression]) -> None:
+        super().__init__(rule, like=expression)
+        self.expression = expression
+
+    def check(self, *args: Any) -> Call:
+        call = super().check(*args)
+        dtype = call.outputs[0].dtype
+        # A number adapts to the result's dtype, or in a comparison to the other operand's.
+        tensors = [arg for arg in call.args.values() if isinstance(arg, Layout)]
+        beside = tensors[-1].dtype if dtype is DataType.BOOL else dtype
+        described = (
+            arg if isinstance(arg, str) else as_input(arg, beside) for arg in call.args.values()
+        )
+        call.formula = formulas.formula_of(self.expression, dtype, *described)
+        return call
+
+
+def as_input(operand: Layout | Scalar, beside: DataType) -> Input:
+    """A tensor, or a number among tensors of the dtype `beside`."""
+    if isinstance(operand, Layout):
+        return Input(str(operand.dtype))
+    return Input("float32" if beside.is_float else str(beside), is_number=True)
+
+
+def elementwise(rule: Callable[..., Call]) -> Callable[[Callable[..., Expression]], Elementwise]:
+    return partial(Elementwise, rule)
+
+
+@elementwise(_arithmetic)
+def add(a: Expression, b: Expression) -> Any:
+    return a + b
+
+
+@elementwise(_arithmetic)
+def sub(a: Expression, b: Expression) -> Any:
+    return a - b
+
+
+@elementwise(_arithmetic)
+def mul(a: Expression, b: Expression) -> Any:
+    return a * b
+
+
+@elementwise(_division)
+def div(a: Expression, b: Expression) -> Any:
+    return a / b
+
+
+@elementwise(_arithmetic)
+def minimum(a: Expression, b: Expression) -> Any:
+    return formulas.minimum(a, b)
+
+
+@elementwise(_arithmetic)
+def maximum(a: Expression, b: Expression) -> Any:
+    return formulas.maximum(a, b)
+
+
+@elementwise(_one_number)
+def abs(x: Expression) -> Any:
+    return operator.abs(x)
+
+
+@elementwise(_comparison)
+def compare(a: Expression, b: Expression, relation: str) -> Any:
+    return RELATIONS[relation](a, b)
+
+
+@elementwise(_selection)
+def where(condition: Expression, a: Expression, b: Expression) -> Any:
+    return formulas.where(condition, a, b)
+
+
+@elementwise(_one_float)
+def exp(x: Expression) -> Any:
+    return formulas.exp(x)
+
+
+@elementwise(_one_float)
+def log(x: Expression) -> Any:
+    return formulas.log(x)
+
+
+@elementwise(_one_float)
+def sqrt(x: Expression) -> Any:
+    return formulas.sqrt(x)
+
+
+@elementwise(_one_float)
+def tanh(x: Expression) -> Any:
+    return formulas.tanh(x)
+
+
+@elementwise(_one_float)
+def relu(x: Expression) -> Any:
+    return formulas.maximum(x, 0.0)
+
+
+def _times_sigmoid(x: Expression, of: Expression) -> Any:
+    """`x * sigmoid(of)`. The floor makes it 0, and not NaN, when both are -inf."""
+    return formulas.maximum(x, -3e38) / (formulas.exp(-of) + 1.0)
+
+
+@elementwise(_one_float)
+def silu(x: Expression) -> Any:
+    return _times_sigmoid(x, x)
+
+
+@elementwise(_gating)
+def silu_mul(gate: Expression, up: Expression) -> Any:
+    return silu.expression(gate) * up
+
+
+@elementwise(_approximation)
+def gelu(x: Expression, approximate: str = "none") -> Any:
+    if approximate == "tanh":
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative x.
+        return _times_sigmoid(x, x * (x * x * 0.044715 + 1.0) * math.sqrt(8 / math.pi))
+    # The tail is 0 in float32 long before 15. Stopping there avoids inf * 0.
+    distance = formulas.minimum(operator.abs(x), 15.0)
+    return formulas.fma(-distance, formulas.normal_tail(distance), relu.expression(x))

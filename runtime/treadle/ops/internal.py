@@ -2,23 +2,31 @@
 
 from typing import Any
 
-from treadle.core.layout import QuantLayout, Shape, dense
+from treadle.core.layout import Layout, QuantLayout, Shape, dense
 from treadle.ops import checks
+from treadle.ops.elementwise import as_input
+from treadle.ops.formulas import Formula, formula_of, same
 from treadle.ops.op import Call, Op, gives
-from treadle_interfaces import DataType
+from treadle_interfaces import DataType, Scalar
+
+
+def copying(source: Layout | Scalar, dtype: DataType) -> Formula:
+    """The formula that converts a tensor to `dtype`, or fills one with a number."""
+    return formula_of(same, dtype, as_input(source, dtype))
 
 
 @Op
 def copy(x: Any, dtype: Any) -> Call:
     dtype = DataType.parse(dtype)
-    return gives(dense(checks.tensor("x", x).shape, dtype), dtype=dtype)
+    out = dense(checks.tensor("x", x).shape, dtype)
+    return gives(out, dtype=dtype, formula=copying(x, dtype))
 
 
 @Op
 def full(shape: Shape, value: Any, dtype: Any) -> Call:
     dtype = DataType.parse(dtype)
     value = checks.held(checks.scalar("value", value, dtype), dtype)
-    return gives(dense(shape, dtype), value=value, dtype=dtype)
+    return gives(dense(shape, dtype), value=value, dtype=dtype, formula=copying(value, dtype))
 
 
 @Op

@@ -1,18 +1,30 @@
 """What an op is: a rule from its arguments' layouts to its outputs' layouts."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from typing import Any
+from functools import cache, cached_property
+from types import MethodType
+from typing import Any, NamedTuple, TypeVar
 
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
-from treadle_interfaces import InvalidArgumentError
+from treadle.ops.formulas import Formula
+from treadle_interfaces import InvalidArgumentError, TensorOps
+
+T = TypeVar("T")
 
 _LAYOUTS = (Layout, QuantLayout, CacheLayout)
 
 
-@dataclass
+class Part(NamedTuple):
+    """One of the calls that make up a fused call."""
+
+    call: "Call"
+    inputs: tuple[int, ...]
+    """Tensors are numbered from 0: first the fused call's inputs, then each part's outputs."""
+
+
+@dataclass(eq=False, slots=True)
 class Call:
     """A checked call, as an engine receives it."""
 
@@ -26,6 +38,16 @@ class Call:
     batch: int = 0
     sequence: int = 0
     op: str = ""
+    can_fault: bool = False
+    """Whether its data, such as an index, can make it raise. A graph then never drops it."""
+    mutates: tuple[int, ...] = ()
+    """Which of `inputs` it may write to."""
+    formula: Formula | None = None
+    """What it computes, if it is elementwise."""
+    parts: tuple[Part, ...] = ()
+    """For a fused call: the calls that it stands for, in order."""
+    results: tuple[int, ...] = ()
+    """For a fused call: the numbers of the tensors that are its outputs."""
 
     @property
     def inputs(self) -> list[AnyLayout]:
@@ -38,26 +60,64 @@ class Call:
     def bind(self, operands: Iterable[Any]) -> tuple[dict[str, Any], list[Any]]:
         """`args` with the operands in place of their layouts, and the operands that are left."""
         rest = iter(operands)
+        return {name: _filled(value, rest) for name, value in self.args.items()}, list(rest)
 
-        def fill(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(fill, value))
-            return next(rest) if isinstance(value, _LAYOUTS) else value
+    def unfused(
+        self, operands: Sequence[T], temporary: Callable[[Layout], T]
+    ) -> Iterator[tuple["Call", list[T]]]:
+        """Each part of a fused call, with its inputs and outputs.
 
-        return {name: fill(value) for name, value in self.args.items()}, list(rest)
+        `temporary` makes a place for a tensor that passes only between the parts.
+        """
+        count = len(operands) - len(self.outputs)
+        tensors = list(operands[:count])
+        outputs = dict(zip(self.results, operands[count:], strict=True))
+        for part, inputs in self.parts:
+            first = len(tensors)
+            for number, layout in enumerate(part.outputs, first):
+                tensors.append(outputs[number] if number in outputs else temporary(layout))
+            yield part, [tensors[number] for number in inputs] + tensors[first:]
+
+    def op_names(self) -> list[str]:
+        """The user's own ops that it carries out."""
+        return [name for part, _ in self.parts for name in part.op_names()] or [self.op]
 
 
-def gives(*outputs: Layout, batch: int = 0, sequence: int = 0, **settled: Any) -> Call:
+def _filled(value: Any, operands: Iterator[Any]) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_filled(item, operands) for item in value])
+    return next(operands) if isinstance(value, _LAYOUTS) else value
+
+
+def gives(
+    *outputs: Layout,
+    batch: int = 0,
+    sequence: int = 0,
+    can_fault: bool = False,
+    mutates: tuple[int, ...] = (),
+    formula: Formula | None = None,
+    **settled: Any,
+) -> Call:
     """A rule's answer. `settled` replaces arguments, such as a negative axis, by plainer ones."""
-    return Call(outputs, settled, returns_tuple=len(outputs) > 1, batch=batch, sequence=sequence)
+    return Call(
+        outputs,
+        settled,
+        returns_tuple=len(outputs) > 1,
+        batch=batch,
+        sequence=sequence,
+        can_fault=can_fault,
+        mutates=mutates,
+        formula=formula,
+    )
 
 
 class Op:
-    """Decorates a rule, whose name and parameters become the op's."""
+    """Decorates a rule. The op takes its name and parameters from that, or from `like`."""
 
-    def __init__(self, rule: Callable[..., Call], name: str | None = None) -> None:
-        self.name, self._rule = name or rule.__name__, rule
-        self.signature = inspect.signature(rule)
+    def __init__(self, rule: Callable[..., Call], like: Callable[..., Any] | None = None) -> None:
+        like = like or rule
+        self.name, self._rule, self._defaults = like.__name__, rule, like.__defaults__ or ()
+        self.signature = inspect.signature(like)
 
     def check(self, *args: Any) -> Call:
         try:
@@ -72,7 +132,7 @@ class Op:
     def function(self, apply: Callable[["Op", tuple[Any, ...]], Any]) -> Callable[..., Any]:
         """The op as users call it. `Signature.bind` would cost more than a small op does."""
         names = tuple(self.signature.parameters)
-        defaults = self._rule.__defaults__ or ()
+        defaults = self._defaults
         total, required = len(names), len(names) - len(defaults)
         default_of = dict(zip(names[required:], defaults, strict=True))
 
@@ -92,5 +152,11 @@ class Op:
             return apply(self, (*args, *(rest_of(given, *keywords) | keywords).values()))
 
         call.__name__ = call.__qualname__ = self.name
-        call.__signature__ = self.signature  # type: ignore[attr-defined]
+        call.__doc__, call.__signature__ = self._documented  # type: ignore[attr-defined]
         return call
+
+    @cached_property
+    def _documented(self) -> tuple[str | None, inspect.Signature]:
+        """The docstring and the typed signature that `TensorOps` gives it."""
+        declared = getattr(TensorOps, self.name)
+        return declared.__doc__, inspect.signature(MethodType(declared, self))

@@ -54,4 +54,5 @@ def embedding(table: Any, ids: Any, dtype: Any = "float32") -> Call:
     dtype = DataType.parse(dtype)
     if not dtype.is_float:
         raise DTypeError(f"dtype must be a float type, got {dtype}")
-    return gives(dense((*checks.indices("ids", ids).shape, width), dtype), dtype=dtype)
+    out = dense((*checks.indices("ids", ids).shape, width), dtype)
+    return gives(out, dtype=dtype, can_fault=True)

@@ -25,18 +25,20 @@ class Profile(Generic[T]):
     result: T
     seconds: float
     ops: dict[str, OpTime]
-    """Slowest first. A graph's replay counts as one op, named "graph"."""
+    """Slowest first. Each step of a graph counts as an op, named for what it fuses."""
 
     def __str__(self) -> str:
+        width = max([16, *map(len, self.ops)]) + 2
+
         def line(name: str, calls: int, seconds: float) -> str:
             each = f"{seconds / calls * 1e6:.1f}" if calls else ""
             share = seconds / self.seconds
-            return f"{name:<18}{calls or '':>7}{seconds * 1e3:>11.3f}{each:>11}{share:>8.1%}"
+            return f"{name:<{width}}{calls or '':>7}{seconds * 1e3:>11.3f}{each:>11}{share:>8.1%}"
 
         between = self.seconds - sum(op.seconds for op in self.ops.values())
         return "\n".join(
             [
-                f"{'op':<18}{'calls':>7}{'total ms':>11}{'us/call':>11}{'share':>8}",
+                f"{'op':<{width}}{'calls':>7}{'total ms':>11}{'us/call':>11}{'share':>8}",
                 *(line(name, *op) for name, op in self.ops.items()),
                 line("(between ops)", 0, between),
                 line("total", 0, self.seconds),

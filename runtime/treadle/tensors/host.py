@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from treadle.tensors.tensor import Operand, Tensor
 
 
-BEYOND_CACHE = 16 << 20
-"""Outputs of this many bytes leave the cache before they are read, and get their own kernels."""
 _SMALL_LASTING_BLOCK = 8 * mmap.PAGESIZE
 """From here on, rounding up to whole pages wastes at most an eighth."""
 

@@ -64,6 +64,10 @@ class Owner:
             f"Call backend.ops.{op.name}, or move one with to_device(backend)"
         )
 
+    def acting_for(self, what: str) -> Owner:
+        """Itself, unless it stands in for a backend while that captures a graph."""
+        return self
+
     def require_readable(self, what: str) -> None:
         """Raise unless the host may now read this owner's tensors."""
 
@@ -225,7 +229,7 @@ class Tensor(Operand[Layout]):
         if not isinstance(target, Device | str):
             if not hasattr(target, "factory"):
                 raise DeviceError(f"to_device: {target!r} is neither a backend nor a device")
-            if getattr(target, "dispatcher", None) is self.buffer.owner:
+            if getattr(target, "dispatcher", None) is self.buffer.owner.acting_for("to_device"):
                 return self
             return target.factory.from_tensor(self)
         if Device(target) == self.device:

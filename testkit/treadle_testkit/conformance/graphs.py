@@ -1,5 +1,6 @@
 """Capture and replay."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,15 +13,17 @@ from treadle_interfaces import (
     DataType,
     DTypeError,
     GraphError,
+    OutOfRangeError,
     ShapeError,
     TensorLike,
 )
 from treadle_testkit.conformance.base import Suite, needs, on_each_loop
 from treadle_testkit.conformance.placing import place
+from treadle_testkit.conformance.programs import TABLE_ROWS, RandomFunction
 from treadle_testkit.conformance.records import OpRecord
 from treadle_testkit.conformance.samples import Draw
 from treadle_testkit.conformance.values import check_results, each_op
-from treadle_testkit.helpers import no_leaks, wait_for
+from treadle_testkit.helpers import assert_close, no_leaks, wait_for
 
 
 def _with_graphs(backend_factory: BackendFactory) -> ComputeBackend:
@@ -29,7 +32,85 @@ def _with_graphs(backend_factory: BackendFactory) -> ComputeBackend:
     return backend
 
 
+def check_random_graph(backend: ComputeBackend, seed: int, rows: int) -> None:
+    """Calls in a row, one of which faults, give the same results eagerly and as a graph."""
+    exact = bool(backend.capabilities().extra.get("batch_invariant"))
+    fn = RandomFunction(backend, seed, rows, exact)
+    outcomes = []
+    for call in fn, backend.compile(fn):
+        fn.new_cache()
+        results = [*call(*fn.arguments(0)), *call(*fn.arguments(1))]
+        with pytest.raises(OutOfRangeError):
+            call(*fn.arguments(2, last_id=TABLE_ROWS))[0].to_numpy()
+        # A device that runs ahead finishes a replay that faults, so its cache then differs.
+        results += call(*fn.arguments(3)) if exact else []
+        outcomes.append([result.to_numpy() for result in results])
+    for expected, replayed in zip(*outcomes, strict=True):
+        try:
+            tolerance = 0 if exact else 1e-3 * np.abs(expected).max(initial=1)
+            assert_close(replayed, expected, rtol=0, atol=tolerance)
+        except AssertionError as error:
+            error.add_note(f"With seed {seed} and {rows} rows:\n{call}")
+            raise
+
+
 class GraphTests(Suite):
+    def test_a_random_graph_gives_what_eager_calls_give(self, backend: ComputeBackend) -> None:
+        needs(backend, features=["graphs"], ops=["embedding", "linear", "gelu", "layer_norm"])
+        for case in range(self.examples):
+            check_random_graph(backend, 1000 * self.seed + case, rows=(5, 1, 19)[case % 3])
+
+    def test_large_arguments_and_results_need_no_room_in_a_graph(
+        self, backend: ComputeBackend
+    ) -> None:
+        needs(backend, features=["graphs"])
+        values = np.arange(1 << 16, dtype=np.float32).reshape(256, 256)
+        x = backend.factory.from_numpy(values)
+        used = backend.memory.info().used
+        graph = wait_for(partial(backend.capture, lambda x: (y := x + 1, x[1], y, y[::2]), x))
+        assert backend.memory.info().used == used
+        for argument, array in (x, values), (x[::-1], values[::-1]):
+            expected = array + 1, array[1], array + 1, array[::2] + 1
+            for result, wanted in zip(graph(argument), expected, strict=True):
+                assert_close(result, wanted, rtol=0, atol=0)
+
+    def test_a_graph_never_serves_a_replaced_weight(self, backend: ComputeBackend) -> None:
+        needs(backend, features=["graphs"], ops=["linear"])
+        weights, x = backend.weights, backend.factory.ones((1, 1))
+        weights.put("h", [[1.0]])
+
+        def fn(x: TensorLike) -> TensorLike:
+            return backend.ops.linear(x, weights["h"])
+
+        graph, compiled = wait_for(partial(backend.capture, fn, x)), backend.compile(fn)
+        weights.put("another", [[5.0]])
+        assert (graph(x).item(), compiled(x).item()) == (1, 1)
+        weights.put("h", [[2.0]], replace=True)
+        with pytest.raises(GraphError, match="'h' has been replaced"):
+            graph(x)
+        assert compiled(x).item() == 2
+        weights.clear()
+        weights.put("h", [[3.0]])
+        assert compiled(x).item() == 3
+
+    def test_capture_refuses_ops_on_another_thread(self, backend: ComputeBackend) -> None:
+        needs(backend, features=["graphs"])
+        x = backend.factory.ones(2)
+        with ThreadPoolExecutor(1) as thread:
+            for fn in (
+                lambda x: thread.submit(backend.ops.add, x, 1).result(),
+                lambda x: thread.submit((x + 1).__mul__, 2).result(),
+                lambda x: thread.submit(backend.factory.from_tensor, x[:1]).result(),
+                lambda x: thread.submit(x.tolist).result(),
+            ):
+                with pytest.raises(GraphError, match="another thread"):
+                    wait_for(partial(backend.capture, fn, x))
+
+    def test_capture_refuses_to_make_a_cache(self, backend: ComputeBackend) -> None:
+        needs(backend, features=["graphs", "paged_attention"])
+        with pytest.raises(GraphError, match="before the capture"):
+            wait_for(partial(backend.capture, lambda: backend.factory.kv_cache(1, 4, 1, 8).pages))
+
     @each_op
     def test_op_replays_on_new_arguments(self, backend: ComputeBackend, record: OpRecord) -> None:
         needs(backend, ops=[record.name], features=["graphs"])

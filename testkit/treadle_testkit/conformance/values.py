@@ -47,16 +47,18 @@ def check_results(record: OpRecord, args: Arguments, results: Any, dtype: DataTy
         assert_close(result, expected, rtol=rtol, atol=atol)
 
 
-def _faults(backend: ComputeBackend, op: str) -> tuple[Callable[..., Any], list[Any], list[Any]]:
+def _faults(
+    backend: ComputeBackend, op: str, empty: bool = False
+) -> tuple[Callable[..., Any], list[Any], list[Any]]:
     """A function of index tensors, arguments that are fine, and arguments that are out of range."""
     ops, factory = backend.ops, backend.factory
     if op == "embedding":
         wrong = [[[0, id]] for id in (-1, 3, 999999, -(2**31))]
-        return partial(ops.embedding, factory.ones((3, 8))), [[0, 2]], wrong
+        return partial(ops.embedding, factory.ones((3, 0 if empty else 8))), [[0, 2]], wrong
     if op == "sample":
         draw = partial(ops.sample, factory.ones((1, 3)), 0, 0, 0.0, 0, 1.0, 2.0)
         return draw, [[[0, -1]]], [[[[0, id]]] for id in (3, -2, 999999)]
-    cache, x = factory.kv_cache(2, 4, 1, 8), factory.ones((1, 1, 8))
+    cache, x = factory.kv_cache(2, 4, 1, 8), factory.ones((1, 0 if empty else 1, 8))
     fn = (
         partial(ops.write_kv, cache, x, x)
         if op == "write_kv"
@@ -160,6 +162,21 @@ class ValueTests(Suite):
                 run(lists)
             assert run(fine) == expected
         assert backend.status().is_ready
+
+    @pytest.mark.parametrize("op", ["embedding", "paged_attention"])
+    def test_indices_are_checked_even_where_the_result_is_empty(
+        self, backend: ComputeBackend, op: str
+    ) -> None:
+        needs(backend, ops=[op])
+        fn, fine, wrong = _faults(backend, op, empty=True)
+        calls = [fn]
+        if backend.capabilities().supports_graphs:
+            calls.append(backend.compile(fn))
+        for call in calls:
+            assert call(*(backend.factory.from_numpy(x, "int32") for x in fine)).size == 0
+            for lists in wrong:
+                with pytest.raises(OutOfRangeError):
+                    call(*(backend.factory.from_numpy(x, "int32") for x in lists)).to_numpy()
 
     def test_a_number_is_rounded_once(self, backend: ComputeBackend) -> None:
         needs(backend, ops=["compare"], dtypes=["float16"])

@@ -5,6 +5,7 @@ as `[dim, tokens]`, so that one register meets a query with many keys, then its 
 `[tokens, dim]`.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from treadle.core.layout import CacheLayout
@@ -98,9 +99,9 @@ def paging_of(plan: Plan, cache: Pages, block_table: Ref, sequences: Ref, positi
 
 def paging_faults(op: str, cache: Pages, paging: Paging) -> list[Explain]:
     return [
-        lambda value: out_of_range(op, "sequence", value, -1, paging.table_rows),
-        lambda value: out_of_range(op, "position", value, 0, paging.capacity),
-        lambda value: out_of_range(op, "page", value, 0, cache.pages),
+        partial(out_of_range, op, "sequence", low=-1, end=paging.table_rows),
+        partial(out_of_range, op, "position", low=0, end=paging.capacity),
+        partial(out_of_range, op, "page", low=0, end=cache.pages),
     ]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.core.sizes import aligned, ceil_div
+from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
 from treadle.cpu.kernels.tiling import (
     COLUMNS,
@@ -163,7 +164,7 @@ def _aligned_rows(plan: Plan, x: Ref, dtype: DataType, reused: bool) -> Ref:
     return copy
 
 
-def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> None:
+def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> Blocks | None:
     """The columns of `b` are contiguous."""
     rows, (depth, columns), paired = a.shape[-2], b.shape[-2:], pairs_up(a, b)
     if rows <= 4:
@@ -180,4 +181,4 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> None:
     lined_up = rows >= 256 and across >= tile.rows and b.dtype.itemsize * tile.unit == 4
     copies = plan.own_scratch(strip * depth // tile.unit) if lined_up else None
     a = _aligned_rows(plan, a, a.dtype if paired else DataType.FLOAT32, reused=columns >= 64)
-    plan_product(plan, dot_products, tile, strip, span, out, a, b, bias, lead, copies)
+    return plan_product(plan, dot_products, tile, strip, span, out, a, b, bias, lead, copies)

@@ -4,10 +4,11 @@ Integer sums are exact, and each output adds its groups in column order, so a ro
 the same in any tile.
 """
 
-from math import ceil
+from math import ceil, prod
 from typing import Any, NamedTuple
 
 from treadle.core.sizes import ceil_div
+from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.panels import (
     COLUMNS,
     GROUP,
@@ -139,8 +140,9 @@ def quantized_product(
             store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
 
 
-def _tile(tokens: int) -> Tokens:
+def tile_for(x: Ref) -> Tokens:
     """The height that wastes least. Each pass over the weights costs about half a token."""
+    tokens = prod(x.shape[:-1])
     return Tokens(min(_HEIGHTS, key=lambda height: ceil_div(tokens, height) * (height + 0.5)))
 
 
@@ -151,9 +153,19 @@ def _worth_unpacking(packing: Packing, tiles: int) -> bool:
     return packing.form.bits < 8 and tiles >= 8
 
 
-def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) -> None:
-    tokens = out.shape[0]
-    (outputs, inputs), tile = weight.shape, _tile(tokens)
+def rounded_input(plan: Plan, x: Ref, precise: bool) -> Rows:
+    """Each tile's stream. Products that share a plan and an input round it once."""
+    key = rounded, x, precise
+    if key not in plan.shared:
+        plan.shared[key] = rounded(plan, x, prod(x.shape[:-1]), tile_for(x), precise)
+    streams: Rows = plan.shared[key]
+    return streams
+
+
+def product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> Blocks:
+    """Returns the block of `out` that each item fills."""
+    streams, tokens = rounded_input(plan, x, precise), out.shape[0]
+    (outputs, inputs), tile = weight.shape, tile_for(x)
     tiles, count = ceil_div(tokens, tile.count), ceil_div(outputs, PANEL_ROWS)
     fitting = max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
     batches = ceil_div(tiles, fitting)
@@ -171,8 +183,6 @@ def product(plan: Plan, out: Ref, streams: Rows, weight: Ref, bias: Ref | None) 
         packing = Unpacked(packing.form)
         copies = plan.own_scratch(sizes.groups * packing.group_nbytes, DataType.UINT8)
     args = packing, tile, sizes, weights, copies, streams, bias, out
-    plan.over(quantized_product, batches * count, 10 + cost, *args)
-
-
-def prepare(plan: Plan, x: Ref, tokens: int, precise: bool) -> Rows:
-    return rounded(plan, x, tokens, _tile(tokens), precise)
+    blocks = Blocks.of(tokens, outputs, at_once * tile.count, PANEL_ROWS)
+    plan.over(quantized_product, blocks.total, 10 + cost, *args)
+    return blocks

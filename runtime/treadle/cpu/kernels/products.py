@@ -4,11 +4,10 @@ from math import prod
 
 from treadle.core.layout import QuantLayout
 from treadle.cpu.kernels import dot_products, panel_products, slab_products
+from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.strided import (
     contiguous,
-    elementwise,
     flattened,
-    same,
     with_adjacent_rows,
     writing,
 )
@@ -22,31 +21,41 @@ from treadle_interfaces import DataType
 _SHORT_ROWS = 512
 
 
-def _times_rows(plan: Plan, out: Ref, a: Ref, rows: Ref, bias: Ref | None, slabs: bool) -> None:
+def _times_rows(
+    plan: Plan, out: Ref, a: Ref, rows: Ref, bias: Ref | None, slabs: bool
+) -> Blocks | None:
     """Float32 `out = a @ rows.T + bias`."""
     b = with_adjacent_rows(plan, rows).axis_last(-2)
     if not a.shape[-1]:
-        elementwise(plan, same, out, bias or 0.0)
-    elif slabs:
-        slab_products.multiply(plan, out, a, b, bias, turned=True)
-    else:
-        dot_products.multiply(plan, out, a, b, bias)
+        plan.copy(out, bias or plan.constant(0, "float32"))
+        return None
+    if slabs:
+        return slab_products.multiply(plan, out, a, b, bias, turned=True)
+    return dot_products.multiply(plan, out, a, b, bias)
+
+
+def linear_sums(
+    plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool
+) -> Blocks | None:
+    """Plan `linear` into contiguous float32, with the product itself as the last stage.
+
+    Returns the blocks of the result that the stage's items fill, if they are blocks.
+    """
+    sums = out.shaped(prod(x.shape[:-1]), out.shape[-1])
+    bias = bias and contiguous(plan, bias)
+    if isinstance(weight.layout, QuantLayout):
+        return panel_products.product(plan, sums, x, weight, bias, precise)
+    # The two kinds add in different orders, so the batch must not decide. Dots are faster on few
+    # rows and slabs on many, the more so the shorter the rows are.
+    short = weight.shape[1] <= _SHORT_ROWS
+    slabs = short and (weight.dtype == "float32" or pairs_up(x, weight))
+    return _times_rows(plan, sums, flattened(plan, x), weight, bias, slabs)
 
 
 @lowers("linear")
 def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> None:
-    tokens, is_quantized = prod(x.shape[:-1]), isinstance(weight.layout, QuantLayout)
-    streams = panel_products.prepare(plan, x, tokens, precise) if is_quantized else None
-    bias = bias and contiguous(plan, bias)
-    with writing(plan, out.shaped(tokens, out.shape[-1]), DataType.FLOAT32) as sums:
-        if streams is not None:
-            panel_products.product(plan, sums, streams, weight, bias)
-        else:
-            # The two kinds add in different orders, so the batch must not decide. Dots are faster
-            # on few rows and slabs on many, the more so the shorter the rows are.
-            short = weight.shape[1] <= _SHORT_ROWS
-            slabs = short and (weight.dtype == "float32" or pairs_up(x, weight))
-            _times_rows(plan, sums, flattened(plan, x), weight, bias, slabs)
+    with writing(plan, out, DataType.FLOAT32) as sums:
+        linear_sums(plan, sums, x, weight, bias, precise)
 
 
 @lowers("matmul")

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from treadle.core.jobs import current
 from treadle.core.layout import QuantLayout
 from treadle.core.sizes import aligned, ceil_div
+from treadle.cpu.executable import Executable
 from treadle.cpu.kernels.panels import PANEL_ROWS, Packing
-from treadle.cpu.plan import Executable, Plan, Split, part
+from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -150,7 +151,7 @@ def upload(matrix: Quantized, first_row: int, blocks: Bytes) -> None:
         plan.constant(blocks, "uint8"),
         Address(0, address, DataType.UINT8),
     )
-    Executable(plan, None)((), current.job)
+    Executable.of(plan, None)((), current.job)
 
 
 def download(matrix: Quantized) -> Bytes:

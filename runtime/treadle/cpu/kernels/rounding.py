@@ -130,11 +130,10 @@ def round_tiles(
 
 
 def rounded(plan: Plan, x: Ref, tokens: int, tile: Tokens, precise: bool) -> Rows:
-    """Plan the rounding, as the plan's prelude, and return each tile's stream."""
+    """Plan the rounding, and return each tile's stream."""
     groups, tiles = x.shape[-1] // GROUP, ceil_div(tokens, tile.count)
     stride = aligned(STREAM_HEADER + MOST_PASSES * groups * tile.entry_cells, 16)
     streams = Rows(plan.scratch((tiles, stride), DataType.INT32), stride)
     args = tile, as_rows(plan, x), tokens, groups, precise, streams
     plan.over(round_tiles, tiles, 10 * groups * tile.count, *args)
-    plan.prelude = (tile, precise), len(plan.steps)
     return streams

@@ -48,6 +48,13 @@ def _inverse_deviation(x: Pointer, n: int, centre: float, eps: float, soon: Poin
     return 1 / sqrt((total(squares) + total(rest)) / n + eps)
 
 
+@routine
+def _summed(a: Pointer, b: Pointer, n: int, sums: Pointer) -> Pointer:
+    for i in range(0, n, LANES):
+        store(sums + i, load(a + i, n - i) + load(b + i, n - i), n - i)
+    return sums
+
+
 def rms_norm_rows(
     chunk: int,
     split: Split,
@@ -62,10 +69,7 @@ def rms_norm_rows(
     for row in part(split, chunk):
         source = row_of(x, row)
         if residual is not None:
-            for i in range(0, n, LANES):
-                value = load(source + i, n - i) + load(row_of(residual, row) + i, n - i)
-                store(sums + (row * n + i), value, n - i)
-            source = sums + row * n
+            source = _summed(source, row_of(residual, row), n, sums + row * n)
         scale = _inverse_deviation(source, n, 0.0, eps, out + row * n)
         for i in range(0, n, LANES):
             prefetch(row_of(x, row + 1) + i)
@@ -74,16 +78,27 @@ def rms_norm_rows(
 
 
 def layer_norm_rows(
-    chunk: int, split: Split, n: int, x: Rows, weight: Pointer, bias: Any, eps: float, out: Pointer
+    chunk: int,
+    split: Split,
+    n: int,
+    x: Rows,
+    residual: Any,
+    weight: Pointer,
+    bias: Any,
+    eps: float,
+    out: Pointer,
+    sums: Any,
 ) -> None:
     for row in part(split, chunk):
         source = row_of(x, row)
+        if residual is not None:
+            source = _summed(source, row_of(residual, row), n, sums + row * n)
         mean = row_sum(source, n) / n
         scale = _inverse_deviation(source, n, mean, eps, out + row * n)
         # The mean in two parts, since its rounding error may be large beside the deviation.
         high = to("float32", mean)
         for i in range(0, n, LANES):
-            prefetch(source + (x.stride + i))
+            prefetch(row_of(x, row + 1) + i)
             value = (load(source + i, n - i) - high - (mean - high)) * scale
             value *= load(weight + i, n - i)
             if bias is not None:
@@ -116,21 +131,36 @@ def softmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> Non
 
 
 @lowers("rms_norm")
-def rms_norm(plan: Plan, out: Ref, x: Ref, weight: Ref, eps: float) -> None:
-    over_rows(plan, rms_norm_rows, 0.15, x, None, contiguous(plan, weight), eps, out, None)
-
-
 @lowers("add_rms_norm")
-def add_rms_norm(
-    plan: Plan, out: Ref, sums: Ref, x: Ref, residual: Ref, weight: Ref, eps: float
+def rms_norm(
+    plan: Plan,
+    out: Ref,
+    sums: Ref | None = None,
+    *,
+    x: Ref,
+    weight: Ref,
+    eps: float,
+    residual: Ref | None = None,
 ) -> None:
-    args = as_rows(plan, residual), contiguous(plan, weight), eps, out, sums
-    over_rows(plan, rms_norm_rows, 0.2, x, *args)
+    """With a `residual`, it is the norm of the sum, which goes to `sums`."""
+    args = residual and as_rows(plan, residual), contiguous(plan, weight), eps, out, sums
+    over_rows(plan, rms_norm_rows, 0.2 if residual else 0.15, x, *args)
 
 
 @lowers("layer_norm")
-def layer_norm(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, eps: float) -> None:
-    args = contiguous(plan, weight), bias and contiguous(plan, bias), eps, out
+def layer_norm(
+    plan: Plan,
+    out: Ref,
+    sums: Ref | None = None,
+    *,
+    x: Ref,
+    weight: Ref,
+    bias: Ref | None,
+    eps: float,
+    residual: Ref | None = None,
+) -> None:
+    parameters = contiguous(plan, weight), bias and contiguous(plan, bias), eps
+    args = residual and as_rows(plan, residual), *parameters, out, sums
     over_rows(plan, layer_norm_rows, 0.2, x, *args)
 
 

@@ -7,6 +7,7 @@ Each output adds its terms in order, in any tile.
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
 from treadle.cpu.kernels.tiling import (
     COLUMNS,
@@ -144,7 +145,7 @@ def slab_products(
                 store_tile(target, sums, sizes.columns, rows, columns)
 
 
-def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: bool) -> None:
+def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: bool) -> Blocks | None:
     """The columns of `b` are contiguous if `turned`, and otherwise its rows are."""
     rows, paired = a.shape[-2], turned and pairs_up(a, b)
     if rows > (8 if ROOMY and turned else 4):
@@ -157,4 +158,4 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: boo
     tile = Slabs(height, columns, 1 + paired, rows <= height != ROWS, depth, turned)
     ready = paired or a.dtype == "float32"
     a = with_adjacent_rows(plan, a) if ready else plan.copied(a, DataType.FLOAT32)
-    plan_product(plan, slab_products, tile, tile.width, b.shape[-1], out, a, b, bias)
+    return plan_product(plan, slab_products, tile, tile.width, b.shape[-1], out, a, b, bias)

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 from treadle.core.sizes import ceil_div
+from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.strided import Plane, plane
 from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
@@ -110,8 +111,11 @@ def plan_product(
     b: Ref,
     bias: Ref | None,
     *rest: Any,
-) -> None:
-    """`tile` is a `Tiling` with `reads`: how many elements of `b` one step takes."""
+) -> Blocks | None:
+    """`tile` is a `Tiling` with `reads`: how many elements of `b` one step takes.
+
+    Returns the block that each item fills, unless its columns lie apart.
+    """
     *batch, rows, columns = out.shape
     depth, strips = a.shape[-1], ceil_div(span, strip)
     width = strip * ceil_div(columns, span)
@@ -125,3 +129,4 @@ def plan_product(
     cost = 20 + depth * width * (0.1 + block / 100)
     matrices = _matrices(plan, a, batch), _matrices(plan, b, batch)
     plan.over(kernel, items, cost, tile, sizes, *matrices, bias, out, *rest)
+    return Blocks.of(rows, columns, block, strip) if span == columns else None

@@ -23,15 +23,10 @@ from treadle.cpu.vector.access import (
 from treadle.cpu.vector.bfloat import HAS_BFLOAT_DOT, dot_pairs, load_pairs, spread_pairs
 from treadle.cpu.vector.bridge import Static, primitive, routine
 from treadle.cpu.vector.functions import (
-    LAST_DEVIATION,
     ROUNDER,
     cos_turns,
     exp,
-    log,
-    normal_tail,
     sin_turns,
-    tanh,
-    times_sigmoid,
 )
 from treadle.cpu.vector.lanes import (
     bits_as,
@@ -63,7 +58,6 @@ from treadle.cpu.vector.tile import LANES, Tile
 __all__ = [
     "HAS_BFLOAT_DOT",
     "LANES",
-    "LAST_DEVIATION",
     "ROUNDER",
     "Pointer",
     "Static",
@@ -89,11 +83,9 @@ __all__ = [
     "load_pairs",
     "load_row",
     "load_tile",
-    "log",
     "lowest_bit",
     "maximum",
     "minimum",
-    "normal_tail",
     "odds",
     "pointer_to",
     "prefetch",
@@ -112,8 +104,6 @@ __all__ = [
     "store",
     "store_tile",
     "stream_out",
-    "tanh",
-    "times_sigmoid",
     "to",
     "total",
     "transposed",

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from treadle.cpu.vector.bridge import primitive
-from treadle.cpu.vector.lanes import fma, maximum, minimum
+from treadle.cpu.vector.lanes import fma, minimum
 from treadle.cpu.vector.tile import Tile, select
 
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, and leaves that integer in the low bits."""
 
-LAST_DEVIATION = 13.27
+_LAST_DEVIATION = 13.27
 """Here `normal_tail` is exactly 0."""
 
 _LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
@@ -60,13 +60,6 @@ def tanh(x: Tile) -> Tile:
     return select(abs(x) < 0.25, near_zero, 1 - 2 / (exp(x + x) + 1))
 
 
-@primitive
-def times_sigmoid(x: Tile, of: Tile) -> Tile:
-    """`x * sigmoid(of)`, which is 0 when both are -inf."""
-    result: Tile = maximum(x, -3e38) / (exp(-of) + 1)
-    return result
-
-
 def _fitted(fn: Callable[[Any], Any], degree: int, low: float, high: float) -> list[float]:
     """The coefficients of a polynomial that is close to `fn` from `low` to `high`."""
     fit = np.polynomial.Chebyshev.interpolate(fn, degree, domain=[low, high])
@@ -75,7 +68,8 @@ def _fitted(fn: Callable[[Any], Any], degree: int, low: float, high: float) -> l
 
 @primitive
 def normal_tail(x: Tile) -> Tile:
-    """The chance that a standard normal value exceeds `x`, for `x` from 0 to `LAST_DEVIATION`."""
+    """The chance that a standard normal value exceeds `x`, for `x` from 0 up."""
+    x = minimum(x, _LAST_DEVIATION)
 
     # It is exp(-x**2 / 2) * t * p(t) for t = 1 / (x + 4), and p is nearly a polynomial.
     def smooth_part(ts: Any) -> Any:
@@ -87,7 +81,9 @@ def normal_tail(x: Tile) -> Tile:
     rest = fma(square, rate, ROUNDER + 127 - shifted)
     power = (shifted.bits_as("int32") << 23).bits_as("float32")
     bell = _polynomial(rest, _fitted(np.exp2, 5, -0.5, 0.5)) * power
-    return bell * t * _polynomial(t, _fitted(smooth_part, 8, 1 / (LAST_DEVIATION + 4), 1 / 4))
+    smooth = _polynomial(t, _fitted(smooth_part, 8, 1 / (_LAST_DEVIATION + 4), 1 / 4))
+    tail: Tile = bell * t * smooth
+    return tail
 
 
 def _half_angle(turns: Tile, odd: bool) -> Tile:

@@ -1,7 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""One kernel for every op that works on each element alone, copies included."""
+# mypy: disable-error-code=assignment
+"""One kernel for every formula, copies included."""
 
-from functools import partial
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,184 +16,175 @@ from triton.language.extra import libdevice
 from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import load, share, store, unravel
 from treadle.cuda.plan import Plan, View, flatten, scalar
-from treadle.engine.planning import Ref, dtype_of, in_order_of
-from treadle.ops.elementwise import RELATIONS
-from treadle_interfaces import DataType
+from treadle.engine.planning import FORMULA, Ref, in_order_of
+from treadle.ops.formulas import Formula, Term
+from treadle_interfaces import DataType, Scalar
 
 _BLOCK = 1024
 
 
+@dataclass(frozen=True)
+class Instruction:
+    """A formula's term, as the kernel reads it while it compiles."""
+
+    primitive: str
+    first: int | None = None
+    second: int | None = None
+    third: int | None = None
+    number: float | None = None
+    """A constant's value."""
+    target: Any = None
+    """The type that a conversion gives."""
+    low: int | None = None
+    high: int | None = None
+    """The bounds of that type, if it is an integer."""
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """Triton keys compiled code by a constant's `repr`, which here is the formula's content."""
+
+    terms: tuple[Instruction, ...]
+
+
 @triton.jit
-def map_elements(out, operands, sizes, count, FORMULA: tl.constexpr, BLOCK: tl.constexpr):
+def _convert(x, DTYPE: tl.constexpr, LOW: tl.constexpr, HIGH: tl.constexpr):
+    """Floats become integers by truncating and saturating, and NaN becomes 0."""
+    if DTYPE.is_floating():
+        result = x.to(tl.float32).to(DTYPE).to(tl.float32)
+    elif LOW is None:
+        result = (x != 0).to(DTYPE)
+    elif x.dtype.is_floating():
+        low, high = tl.full((), LOW, DTYPE), tl.full((), HIGH, DTYPE)
+        below, above = x <= low.to(tl.float32), x >= high.to(tl.float32)
+        inside = tl.where(below | above | (x != x), 0.0, x).to(DTYPE)
+        result = tl.where(below, low, tl.where(above, high, inside))
+    else:
+        result = x.to(DTYPE)
+    return result
+
+
+@triton.jit
+def _unary(NAME: tl.constexpr, x):
+    if NAME == "neg":
+        result = x * -1.0 if x.dtype.is_floating() else -x  # Triton's `-x` is `0 - x`.
+    elif NAME == "abs":
+        result = tl.abs(x)
+    elif NAME == "exp":
+        result = libdevice.exp(x)
+    elif NAME == "log":
+        result = tl.log(x)
+    elif NAME == "sqrt":
+        result = tl.sqrt_rn(x)
+    elif NAME == "tanh":
+        result = libdevice.tanh(x)
+    else:
+        tl.static_assert(NAME == "normal_tail")
+        result = 0.5 * libdevice.erfc(x * 0.7071067811865476)
+    return result
+
+
+@triton.jit
+def _binary(NAME: tl.constexpr, a, b):
+    if NAME == "add":
+        result = a + b
+    elif NAME == "sub":
+        result = a - b
+    elif NAME == "mul":
+        result = a * b
+    elif NAME == "truediv":
+        result = tl.div_rn(a, b)
+    elif NAME == "minimum":
+        result = tl.where((a < b) | (a != a), a, b)
+    elif NAME == "maximum":
+        result = tl.where((a > b) | (a != a), a, b)
+    elif NAME == "eq":
+        result = a == b
+    elif NAME == "ne":
+        result = a != b
+    elif NAME == "lt":
+        result = a < b
+    elif NAME == "le":
+        result = a <= b
+    elif NAME == "gt":
+        result = a > b
+    else:
+        tl.static_assert(NAME == "ge")
+        result = a >= b
+    return result
+
+
+@triton.jit
+def _term(values, TERM: tl.constexpr):
+    if TERM.primitive == "constant":
+        result = tl.full((), TERM.number, tl.float32)
+    elif TERM.primitive == "convert":
+        result = _convert(values[TERM.first], TERM.target, TERM.low, TERM.high)
+    elif TERM.primitive == "where":
+        result = tl.where(values[TERM.first] != 0, values[TERM.second], values[TERM.third])
+    elif TERM.primitive == "fma":
+        result = values[TERM.first] * values[TERM.second] + values[TERM.third]
+    elif TERM.second is None:
+        result = _unary(TERM.primitive, values[TERM.first])
+    else:
+        result = _binary(TERM.primitive, values[TERM.first], values[TERM.second])
+    return result
+
+
+@triton.jit
+def map_elements(out, operands, sizes, count, PROGRAM: tl.constexpr, BLOCK: tl.constexpr):
+    """The loop over the terms unrolls as this compiles, so each formula is straight code."""
     flat = share(BLOCK)
     index, live = unravel(flat, sizes), flat < count
-    values = [load(operand, index, live) for operand in operands]
-    store(out, index, FORMULA(*values), live)
+    values = ()
+    for at in tl.static_range(len(operands)):
+        values += (load(operands[at], index, live),)
+    for at in tl.static_range(len(PROGRAM.terms)):
+        values += (_term(values, PROGRAM.terms[at]),)
+    store(out, index, values[len(values) - 1], live)
 
 
-@triton.jit
-def same(x):
-    return x
+def _instruction(term: Term) -> Instruction:
+    instruction = Instruction(term.primitive, *term.arguments)
+    if term.primitive == "constant":
+        return replace(instruction, number=json.loads(term.text))
+    if term.primitive != "convert":
+        return instruction
+    dtype = DataType(term.text)
+    if dtype is DataType.BOOL:
+        return replace(instruction, target=tl.uint8)
+    if dtype.is_float:
+        return replace(instruction, target=getattr(tl, dtype))
+    bounds = np.iinfo(dtype.numpy)
+    return replace(instruction, target=getattr(tl, dtype), low=bounds.min, high=bounds.max)
 
 
-@triton.jit
-def nonzero(x):
-    return x != 0
+@lru_cache(256)
+def _instructions(formula: Formula) -> Instructions:
+    result = len(formula.inputs) + len(formula.terms) - 1
+    terms = *formula.terms, Term("convert", (result,), formula.dtype)
+    return Instructions(tuple(map(_instruction, terms)))
 
 
-@triton.jit
-def saturate(x, low, high):
-    """Truncate to the integer type of the bounds. NaN becomes 0."""
-    below, above = x <= low.to(tl.float32), x >= high.to(tl.float32)
-    inside = tl.where(below | above | (x != x), 0.0, x).to(low.dtype)
-    return tl.where(below, low, tl.where(above, high, inside))
-
-
-@triton.jit
-def add(a, b):
-    return a + b
-
-
-@triton.jit
-def sub(a, b):
-    return a - b
-
-
-@triton.jit
-def mul(a, b):
-    return a * b
-
-
-@triton.jit
-def div(a, b):
-    return tl.div_rn(a, b)
-
-
-@triton.jit
-def exp(x):
-    return libdevice.exp(x)
-
-
-@triton.jit
-def log(x):
-    return tl.log(x)
-
-
-@triton.jit
-def abs(x):
-    return tl.abs(x)
-
-
-@triton.jit
-def minimum(a, b):
-    return tl.where((a < b) | (a != a), a, b)
-
-
-@triton.jit
-def maximum(a, b):
-    return tl.where((a > b) | (a != a), a, b)
-
-
-@triton.jit
-def related(a, b, if_less, if_equal, if_greater, if_nan):
-    return tl.where(a < b, if_less, tl.where(a == b, if_equal, tl.where(a > b, if_greater, if_nan)))
-
-
-@triton.jit
-def sqrt(x):
-    return tl.sqrt_rn(x)
-
-
-@triton.jit
-def tanh(x):
-    return libdevice.tanh(x)
-
-
-@triton.jit
-def relu(x):
-    return tl.where(x < 0, 0.0, x)
-
-
-@triton.jit
-def gated(x, gate):
-    """A closed gate gives 0 even for an infinite x."""
-    return tl.where(gate == 0, 0.0, x * gate)
-
-
-@triton.jit
-def silu(x):
-    return gated(x, tl.sigmoid(x))
-
-
-@triton.jit
-def silu_mul(gate, up):
-    return silu(gate) * up
-
-
-@triton.jit
-def gelu_exact(x):
-    return gated(x, 0.5 * libdevice.erfc(x * -0.7071067811865476))
-
-
-@triton.jit
-def gelu_tanh(x):
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
-    return gated(x, tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x)))
-
-
-@triton.jit
-def where(condition, a, b):
-    return tl.where(condition != 0, a, b)
-
-
-def _typed(value: Any, dtype: DataType) -> np.generic:
-    return value if isinstance(value, np.generic) else scalar(value, dtype)
-
-
-def apply(formula: Any, plan: Plan, out: Ref, **operands: Any) -> None:
-    """Operands are refs, or numbers that adapt to `out`."""
-    tensors = {name: x for name, x in operands.items() if isinstance(x, Ref)}
-    sizes, (target, *sources) = flatten(in_order_of(out, *tensors.values()), len(out.shape))
-    flat = dict(zip(tensors, sources, strict=True))
+def apply(plan: Plan, out: Ref, formula: Formula, inputs: Sequence[Ref | Scalar]) -> None:
+    out, inputs = in_order_of(out, inputs)
+    tensors = [x for x in inputs if isinstance(x, Ref)]
+    sizes, (target, *sources) = flatten([out, *tensors], len(out.shape))
+    flat = iter(sources)
+    operands = tuple(
+        next(flat) if isinstance(x, Ref) else View(scalar(x, DataType(described.dtype)))
+        for x, described in zip(inputs, formula.inputs, strict=True)
+    )
     plan.launch(
         map_elements,
         (ceil_div(out.layout.size, _BLOCK),),
         out=target,
-        operands=tuple(flat.get(n) or View(_typed(x, out.dtype)) for n, x in operands.items()),
+        operands=operands,
         sizes=sizes,
         count=out.layout.size,
-        FORMULA=formula,
+        PROGRAM=_instructions(formula),
         BLOCK=_BLOCK,
     )
 
 
-def copy(plan: Plan, out: Ref, x: Ref, **_: Any) -> None:
-    if out.dtype.is_integer and x.dtype.is_float:
-        bounds = np.iinfo(out.dtype.numpy)
-        apply(saturate, plan, out, x=x, low=bounds.min, high=bounds.max)
-    else:
-        apply(nonzero if out.dtype is DataType.BOOL else same, plan, out, x=x)
-
-
-def full(plan: Plan, out: Ref, value: float, **_: Any) -> None:
-    apply(same, plan, out, x=value)
-
-
-def compare(plan: Plan, out: Ref, a: Any, b: Any, relation: str) -> None:
-    dtype = dtype_of(a, b)
-    a, b = (x if isinstance(x, Ref) else scalar(x, dtype) for x in (a, b))
-    cases = {"if_less": -1, "if_equal": 0, "if_greater": 1, "if_nan": np.nan}
-    apply(related, plan, out, a=a, b=b, **{n: RELATIONS[relation](x, 0) for n, x in cases.items()})
-
-
-def gelu(plan: Plan, out: Ref, x: Ref, approximate: str) -> None:
-    apply(gelu_tanh if approximate == "tanh" else gelu_exact, plan, out, x=x)
-
-
-PLANNERS: dict[str, Any] = {
-    formula.__name__: partial(apply, formula)
-    for formula in (
-        *(add, sub, mul, div, minimum, maximum, abs, where),
-        *(exp, log, sqrt, tanh, relu, silu, silu_mul),
-    )
-} | {planner.__name__: planner for planner in (copy, full, gelu, compare)}
+PLANNERS: dict[str, Any] = {FORMULA: apply}

@@ -12,6 +12,7 @@ from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, share, store, unravel
 from treadle.cuda.plan import Plan, flatten, power_of_two, scalar, varying
 from treadle.engine.planning import Ref
+from treadle.ops import Call, fused
 from treadle_interfaces import DataType
 
 _LONG_ROW = 1 << 15
@@ -214,6 +215,13 @@ def norm(
     launch_rows(plan, norm_rows, tensors, eps=scalar(eps), CENTER=plan.op == "layer_norm")
 
 
+def add_norm(plan: Plan, call: Call, operands: list[Ref]) -> None:
+    (_, (a, b, total)), (normalizing, its_operands) = call.unfused(operands, plan.scratch_like)
+    args, (out,) = normalizing.bind(its_operands)
+    args.update(x=a, residual=b)
+    norm(plan, out, total, **args)
+
+
 def _as_rows(plan: Plan, out: Ref, x: Ref, axis: int | None) -> tuple[Ref, Ref]:
     """A reduction's output and input, with the reduced axis last in both."""
     x = plan.reshape(x, x.layout.size) if axis is None else x.axis_last(axis)
@@ -257,6 +265,7 @@ PLANNERS: dict[str, Any] = {
     "layer_norm": norm,
     "rms_norm": norm,
     "add_rms_norm": norm,
+    fused.ADD_NORM: add_norm,
     "sum": sum_or_mean,
     "mean": sum_or_mean,
     "max": largest,

@@ -1,0 +1,127 @@
+"""Plans laid out for native code: one for an eager op, or many joined for a graph.
+
+Thousands of these are kept, so they hold bytes and arrays, which the garbage collector skips.
+"""
+
+from __future__ import annotations
+
+import struct
+from array import array
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from treadle.core.jobs import Job
+from treadle.cpu.plan import FAULT_KINDS, Explain, Plan, chunks_of
+from treadle.cpu.team import (
+    FAULT,
+    FAULT_STAGE,
+    PLAN_HEADER,
+    STAGE_CELLS,
+    STEP_HEADER,
+    Team,
+    native,
+    run_plan,
+)
+from treadle.engine import Launch, Operands
+
+_WORTH_THE_GIL = 50_000
+"""Letting go of the GIL for fewer nanoseconds than this risks waiting milliseconds for it."""
+_STAGE_NANOSECONDS = 100
+_ADDRESS = attrgetter("address")
+
+
+class Executable:
+    """Any number of threads may run one at once."""
+
+    __slots__ = ("_pack", "_run", "cells", "faults", "held", "nanoseconds", "pointers", "stages")
+
+    def __init__(
+        self,
+        team: Team | None,
+        stages: int,
+        body: bytes,
+        pointers: bytes,
+        slots: int,
+        faults: dict[int, Sequence[Explain]],
+        nanoseconds: float,
+        held: Any,
+    ) -> None:
+        """`body` is the stages' cells, and `pointers` says where among them each pointer starts.
+
+        `faults` is by stage. `held` keeps alive whatever the cells have the addresses of.
+        """
+        header = struct.pack("2q", team.address if team and team.size > 1 else 0, stages)
+        self.cells, self.pointers, self.stages = header + body, pointers, stages
+        self.faults, self.nanoseconds, self.held = faults, nanoseconds, (team, held)
+        self._pack = _packer(slots)
+        self._run = _runner(keep_gil=nanoseconds < _WORTH_THE_GIL)
+
+    @classmethod
+    def of(cls, plan: Plan, team: Team | None) -> Executable:
+        cells, pointers = array("q"), array("q")
+        for stage in plan.stages:
+            start = len(cells)
+            cells.extend((chunks_of(stage), 0))
+            for step in stage:
+                size = STEP_HEADER + len(step.cells)
+                cells.extend((step.kernel, step.chunks.start, step.chunks.stop, size))
+                pointers.extend([len(cells) + at for at in step.pointers])
+                cells.extend(step.cells)
+            cells[start + STAGE_CELLS] = len(cells) - start
+        faults = {
+            at: step.faults for at, stage in enumerate(plan.stages) for step in stage if step.faults
+        }
+        slots = plan.scratch_slot + bool(plan.scratch_nbytes)
+        laid_out = len(plan.stages), cells.tobytes(), pointers.tobytes()
+        return cls(team, *laid_out, slots, faults, plan.nanoseconds, tuple(plan.constants))
+
+    def __call__(self, operands: Operands, job: Job) -> None:
+        if self._run(self.cells, self._pack(0, *map(_ADDRESS, operands)), job.address):
+            job.checkpoint()
+            value, which = divmod(job.cells[FAULT] - 1, FAULT_KINDS)
+            raise self.faults[job.cells[FAULT_STAGE]][which](value)
+
+
+@cache
+def _runner(keep_gil: bool) -> Any:
+    return native(run_plan, keep_gil)
+
+
+@lru_cache(64)
+def _packer(slots: int) -> Any:
+    return struct.Struct(f"{slots}q").pack
+
+
+def linked(launches: Sequence[Launch], team: Team) -> Executable:
+    """The launches as one executable, with every address filled in."""
+    parts: list[Executable] = []
+    addresses: list[int] = []
+    first_slots: list[int] = []
+    faults: dict[int, Sequence[Explain]] = {}
+    stages = 0
+    for _, (part, _), operands in launches:
+        assert isinstance(part, Executable)
+        parts.append(part)
+        first_slots.append(len(addresses))
+        addresses += 0, *map(_ADDRESS, operands)
+        for stage, explanations in part.faults.items():
+            faults[stages + stage] = explanations
+        stages += part.stages
+
+    bodies = [part.cells[8 * PLAN_HEADER :] for part in parts]
+    cells = np.frombuffer(bytearray().join(bodies), np.int64)
+    first_cells = np.cumsum([0, *(len(body) // 8 for body in bodies)])
+    owners = np.repeat(np.arange(len(parts)), [len(part.pointers) // 8 for part in parts])
+    pointers = np.frombuffer(b"".join(part.pointers for part in parts), np.int64)
+    pointers = pointers + first_cells[owners]
+    # Each pointer moves to slot 0, from which its offset is its whole address.
+    slots = cells[pointers] + np.array(first_slots, np.int64)[owners]
+    cells[pointers + 1] += np.array(addresses, np.int64)[slots]
+    cells[pointers] = 0
+
+    nanoseconds = sum(part.nanoseconds for part in parts) + stages * _STAGE_NANOSECONDS
+    return Executable(team, stages, cells.tobytes(), b"", 1, faults, nanoseconds, set(parts))

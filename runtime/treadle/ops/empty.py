@@ -1,0 +1,36 @@
+"""Index checks for calls whose results are empty, and which therefore reach no engine.
+
+Each function makes the nearest call that has a result, so that the engine checks the same indices.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from treadle.ops import attention, internal, products
+from treadle.ops.op import Op
+
+Apply: TypeAlias = Callable[[Op, tuple[Any, ...]], Any]
+
+
+def _zeros(apply: Apply, *shape: int) -> Any:
+    zero = apply(internal.full, ((), 0, "float32"))
+    return zero.alias(zero.layout.broadcast(shape))
+
+
+def _embedding(apply: Apply, table: Any, ids: Any, **_: Any) -> None:
+    if ids.size:
+        apply(products.embedding, (_zeros(apply, table.shape[0], 1), ids, "float32"))
+
+
+def _paged_attention(
+    apply: Apply, cache: Any, block_table: Any, sequences: Any, positions: Any, **_: Any
+) -> None:
+    if sequences.size:
+        q = _zeros(apply, sequences.size, cache.kv_heads, cache.dim)
+        apply(attention.paged_attention, (q, cache, block_table, sequences, positions, None, None))
+
+
+INDEX_CHECKS: dict[str, Callable[..., None]] = {
+    "embedding": _embedding,
+    "paged_attention": _paged_attention,
+}
