@@ -55,6 +55,18 @@ def _pair_sums(codes: ir.Value, values: ir.Value, signed: bool) -> ir.Value:
     return _x86("pmaddubs.w" if LANES == 16 else "pmadd.ub.sw", _HALVES, codes, values)
 
 
+def _pinned(tile: Tile) -> Tile:
+    """The same value, computed by this point.
+
+    Left free, LLVM finishes one row of a tile before it starts the next, and so has to keep all
+    of a group's weights on the stack.
+    """
+    if tile.rows == 1 or TARGET.registers > 16:
+        return tile
+    signature = ir.FunctionType(tile.value.type, [tile.value.type])
+    return tile.each(tile.kind, lambda v: emit().asm(signature, "", "=v,0", [v], side_effect=True))
+
+
 def dot_bytes(total: Tile, terms: Iterable[tuple[Tile, Tile]], largest: int) -> Tile:
     """Add to each lane the products of its 4 codes, less `code_bias`, and 4 values in ±127."""
     bias = code_bias(largest)
@@ -70,15 +82,16 @@ def dot_bytes(total: Tile, terms: Iterable[tuple[Tile, Tile]], largest: int) -> 
         return _x86("pmaddw.d" if LANES == 16 else "pmadd.wd", _WORDS, pairs, constant(_HALVES, 1))
 
     # Stay in 16 bits for as many terms as cannot overflow them.
-    room, held, count = 32767 // (2 * 127 * (bias or largest)), None, 0
+    room = 32767 // (2 * 127 * (bias or largest))
+    held, count = None, 0
     for codes, values in terms:
         pairs = combine("int32", lambda c, v: _pair_sums(c, v, bool(bias)), codes, values)
-        held, count = (
-            pairs if held is None else combine("int32", emit().add, held, pairs),
-            count + 1,
-        )
+        held = pairs if held is None else combine("int32", emit().add, held, pairs)
+        count += 1
         if count == room:
-            total, held, count = total + held.each("int32", widened), None, 0
+            total, held, count = _pinned(total + held.each("int32", widened)), None, 0
+        else:
+            held = _pinned(held)
     return total if held is None else total + held.each("int32", widened)
 
 

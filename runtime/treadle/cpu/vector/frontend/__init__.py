@@ -10,6 +10,7 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
+from treadle.cpu.target import TARGET
 from treadle.cpu.vector.bridge import Static
 from treadle.cpu.vector.compiler import MEMBER, Kinds
 from treadle.cpu.vector.frontend.calls import call_lowered, lowered, register_new_functions
@@ -32,6 +33,8 @@ def modules(fn: Callable[..., Any], kinds: Kinds, symbol: str) -> list[str]:
     module = ir.Module()
     entry = ir.Function(module, ir.FunctionType(I64, [ADDRESS, ADDRESS, I64, I64]), symbol)
     entry.attributes.add("nounwind")
+    # Or a register that is spilled may straddle two cache lines.
+    entry.attributes.alignstack = 4 * TARGET.lanes
     cells, operands, chunk, member = entry.args
     builder = ir.IRBuilder(entry.append_basic_block())
     if kinds is None:
