@@ -145,7 +145,11 @@ def _renewing_constants(graph: Dataflow, dispatcher: Dispatcher, recorder: Recor
 
 def _run_now(dispatcher: Dispatcher, node: Node) -> list[Tensor]:
     assert node.program is not None
-    return dispatcher.run_once(node.call, node.program, node.inputs)
+    layouts = node.program.writes(node.call)
+    made = [dispatcher.new_tensor(node.call.op, layout) for layout in layouts]
+    with dispatcher.watching():
+        node.program.run([*node.inputs, *made], current.job)
+    return made[: len(node.outputs)]
 
 
 def _weights_in(schedule: Schedule, stored: Sequence[Operand[Any]]) -> dict[str, Buffer]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from treadle.core.jobs import Job, current
-from treadle.core.layout import Layout, dense
+from treadle.core.layout import Layout
 from treadle.engine import Engine, Program
 from treadle.engine.state import DeviceState
 from treadle.ops import PUBLIC, Call, Op
@@ -72,46 +72,28 @@ class Dispatcher(DeviceState):
             INDEX_CHECKS[op.name](self.apply, **call.bind(operands)[0])
 
         first = len(operands)
-        if job.recorder is None or program is _NOTHING:
-            self._run(call, program, allocations, operands, job)
-        else:
-            operands = operands + job.recorder.record(self, call, program, operands)
-        if call.returns_tuple:
-            return tuple(operands[first : first + len(call.outputs)])
-        return operands[first] if call.outputs else None
-
-    def _run(
-        self,
-        call: Call,
-        program: Program,
-        allocations: Sequence[tuple[Layout, int]],
-        operands: list[Any],
-        job: Job,
-    ) -> None:
-        """Add the outputs and the scratch to `operands`, and run the program."""
         try:
-            for layout, size in allocations:
-                buffer = self.pool.lend(call.op, size, self)
-                operands.append(self.engine.tensor_type(layout, buffer, buffer.block.address))
-            if job.observer is None:
-                program.run(operands, job)
+            if job.recorder is not None and program is not _NOTHING:
+                operands += job.recorder.record(self, call, program, operands.copy())
             else:
-                with self.observed(call.op, job):
+                for layout, size in allocations:
+                    buffer = self.pool.lend(op.name, size, self)
+                    operands.append(self.engine.tensor_type(layout, buffer, buffer.block.address))
+                if job.observer is None:
                     program.run(operands, job)
-            self.completed += 1
+                else:
+                    with self.observed(op.name, job):
+                        program.run(operands, job)
+                self.completed += 1
         except BaseException as error:
             operands.clear()  # The traceback keeps this frame alive.
             buffer = None
             if isinstance(error, OutOfMemoryError | KernelError):
                 self.note(error)
             raise
-
-    def run_once(self, call: Call, program: Program, inputs: Sequence[Any]) -> list[Tensor]:
-        """The outputs of a call that was recorded."""
-        operands = list(inputs)
-        current.job.checkpoint()
-        self._run(call, program, _allocations(call, program), operands, current.job)
-        return operands[len(inputs) : len(inputs) + len(call.outputs)]
+        if call.returns_tuple:
+            return tuple(operands[first : first + len(call.outputs)])
+        return operands[first] if call.outputs else None
 
     @contextmanager
     def observed(self, name: str, job: Job) -> Iterator[None]:
@@ -143,7 +125,9 @@ class Dispatcher(DeviceState):
                 program = self.engine.prepare(call)
             if program is None and op.name not in COMPOSED:
                 self.refuse(op.name, f"this op on {call.inputs}")
-        prepared = self._prepared[key] = Prepared(call, program, _allocations(call, program))
+        layouts = layouts if program is None else program.writes(call)
+        allocations = tuple([(layout, size_class(layout.nbytes)) for layout in layouts])
+        prepared = self._prepared[key] = Prepared(call, program, allocations)
         if len(self._prepared) > _MAX_PREPARED:
             self._prepared.popitem(last=False)
         return prepared
@@ -201,13 +185,6 @@ class Dispatcher(DeviceState):
 _PLAIN = frozenset({int, str, DataType})
 _SEQUENCES = list, tuple
 _SCALARS = (float, int, str, np.generic, np.dtype, type)
-
-
-def _allocations(call: Call, program: Program | None) -> tuple[tuple[Layout, int], ...]:
-    layouts = call.outputs
-    if program is not None and program.scratch:
-        layouts += (dense((program.scratch,), DataType.UINT8),)
-    return tuple([(layout, size_class(layout.nbytes)) for layout in layouts])
 
 
 def _described(arg: Any) -> Any:

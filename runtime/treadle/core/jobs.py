@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -38,7 +38,6 @@ class Job:
         """Is told each op's name and seconds, while the job is profiled."""
         self.cells = (ctypes.c_int64 * 4)()
         """For native code: the cancel flag, then room to report a fault."""
-        self.address = ctypes.addressof(self.cells)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -229,7 +228,7 @@ class Worker(Resident):
         request = Request(fn, cancellable)
         self._submit(request)
         try:
-            with anyio.CancelScope(shield=not cancellable):
+            with nullcontext() if cancellable else anyio.CancelScope(shield=True):
                 await request.done.wait()
         except (anyio.get_cancelled_exc_class(), KeyboardInterrupt):
             if not (cancellable and self._withdraw(request)):

@@ -80,7 +80,7 @@ class Executable:
         return cls(team, *laid_out, slots, faults, plan.nanoseconds, tuple(plan.constants))
 
     def __call__(self, operands: Operands, job: Job) -> None:
-        if self._run(self.cells, self._pack(0, *map(_ADDRESS, operands)), job.address):
+        if self._run(self.cells, self._pack(0, *map(_ADDRESS, operands)), job.cells):
             job.checkpoint()
             value, which = divmod(job.cells[FAULT] - 1, FAULT_KINDS)
             raise self.faults[job.cells[FAULT_STAGE]][which](value)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.jobs import Job
-from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout
+from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense
 from treadle.core.process import host_memory
 from treadle.ops import Call
 from treadle.quant import row_nbytes
@@ -22,6 +22,7 @@ from treadle.tensors.memory import Block
 from treadle.tensors.tensor import CPU, Quantized, Tensor
 from treadle_interfaces import (
     BackendCapabilities,
+    DataType,
     DeviceError,
     KernelManager,
     TreadleError,
@@ -41,6 +42,12 @@ class Program(NamedTuple):
     run: Callable[[Operands, Job], None]
     scratch: int = 0
     """Bytes of working memory, which arrive as a uint8 tensor."""
+
+    def writes(self, call: Call) -> tuple[Layout, ...]:
+        """The layouts of its operands after the inputs."""
+        if not self.scratch:
+            return call.outputs
+        return *call.outputs, dense((self.scratch,), DataType.UINT8)
 
 
 class Launch(NamedTuple):

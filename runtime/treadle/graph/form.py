@@ -6,6 +6,7 @@ An operand is an ordinary tensor. Its buffer is either real memory, such as a we
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from treadle.core.layout import Layout
@@ -15,6 +16,7 @@ from treadle.tensors.memory import Block, Buffer
 from treadle.tensors.tensor import Operand, Owner, Tensor
 
 _NO_MEMORY = Block(0, 0, None)
+_BUFFER = attrgetter("buffer")
 
 
 class Value(Buffer):
@@ -39,7 +41,7 @@ class Node:
     """Where its ops came among those that the user called, once fusing has begun."""
 
     def touches(self, buffers: frozenset[Buffer]) -> bool:
-        return bool(buffers) and any(x.buffer in buffers for x in (*self.inputs, *self.outputs))
+        return not buffers.isdisjoint(map(_BUFFER, self.inputs + self.outputs))
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,13 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from treadle.core.layout import Layout, dense
+from treadle.core.layout import Layout
 from treadle.engine import Program
 from treadle.graph.arena import Arena
 from treadle.graph.form import Dataflow, Value
 from treadle.ops import Call
 from treadle.tensors.memory import Buffer
 from treadle.tensors.tensor import Operand
-from treadle_interfaces import DataType
 
 _COPIED_IN_A_LAUNCH = 64 << 10
 """About how many bytes can be copied in the time that launching one step from Python takes."""
@@ -102,7 +101,7 @@ def schedule(graph: Dataflow, prepare: Callable[[Call], Program]) -> Schedule:
         operands = [source(tensor) for tensor in tensors]
         if program.scratch:
             scratch = arena.take(program.scratch)
-            operands.append(place(scratch, 0, dense((program.scratch,), DataType.UINT8)))
+            operands.append(place(scratch, 0, program.writes(node.call)[-1]))
             arena.give_back(scratch)
         buffers = {tensor.buffer: None for tensor in tensors}
         steps.append(Step(node.call, program, tuple(operands), in_place.keys().isdisjoint(buffers)))

@@ -134,6 +134,7 @@ class Op:
         names = tuple(self.signature.parameters)
         defaults = self._defaults
         total, required = len(names), len(names) - len(defaults)
+        tails = {given: defaults[given - required :] for given in range(required, total + 1)}
         default_of = dict(zip(names[required:], defaults, strict=True))
 
         @cache
@@ -147,8 +148,8 @@ class Op:
 
         def call(*args: Any, **keywords: Any) -> Any:
             given = len(args)
-            if not keywords and required <= given <= total:
-                return apply(self, args + defaults[given - required :])
+            if not keywords and given in tails:
+                return apply(self, args + tails[given])
             return apply(self, (*args, *(rest_of(given, *keywords) | keywords).values()))
 
         call.__name__ = call.__qualname__ = self.name
