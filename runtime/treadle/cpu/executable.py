@@ -5,6 +5,7 @@ Thousands of these are kept, so they hold bytes and arrays, which the garbage co
 
 from __future__ import annotations
 
+import ctypes
 import struct
 from array import array
 from collections.abc import Sequence
@@ -88,7 +89,9 @@ class Executable:
 
 @cache
 def _runner(keep_gil: bool) -> Any:
-    return native(run_plan, keep_gil)
+    """`run_plan`, with no declared parameters: checking them takes longer than a small op does."""
+    prototype = ctypes.PYFUNCTYPE if keep_gil else ctypes.CFUNCTYPE
+    return prototype(ctypes.c_int64)(ctypes.cast(native(run_plan), ctypes.c_void_p).value or 0)
 
 
 @lru_cache(64)

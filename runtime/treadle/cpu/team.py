@@ -150,14 +150,10 @@ def dismiss(_: int, team: Pointer, __: Pointer) -> None:
         _wake(team, team + (SEATS + LINE * member))
 
 
-def native(fn: Callable[..., Any], keep_gil: bool = False) -> Any:
-    """One of the three functions above, to be called with its two pointers first.
-
-    It declares no parameters, since checking them would take longer than a small op does. So pass
-    bytes, None or ctypes objects, and never a plain int.
-    """
-    prototype = ctypes.PYFUNCTYPE if keep_gil else ctypes.CFUNCTYPE
-    return prototype(ctypes.c_int64)(address_of(fn, None))
+def native(fn: Callable[..., Any]) -> Any:
+    """One of the three functions above, to be called with its two pointers first."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+    return prototype(address_of(fn, None))
 
 
 def _c_address(function: Any) -> int:
@@ -203,11 +199,11 @@ class Team(Resident):
             self._threads.append(thread)
 
     def _serve(self, member: int) -> None:
-        self._help_out(ctypes.c_void_p(self.address), None, ctypes.c_int64(member))
+        self._help_out(self.address, None, member)
 
     def stop(self) -> None:
         """For good. A plan that is running finishes on its leader."""
-        self._dismiss(ctypes.c_void_p(self.address), None, None)
+        self._dismiss(self.address, None, 0)
         while self._threads:
             self._threads.pop().join()
 
