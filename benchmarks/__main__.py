@@ -18,6 +18,7 @@ SUITES = {
     "small": "ops:small",
     "layouts": "ops:layouts",
     "growth": "ops:growth",
+    "graphs": "graphs:run",
     "accuracy": "accuracy:run",
     "startup": "startup:run",
     "serving": "serving:run",

@@ -28,21 +28,26 @@ STREAMS, STEPS, TICK = 16, 64, 0.001
 TEXTS, BATCH = 64, 32
 
 
-async def _lag(job: str, work: Callable[[], Awaitable[object]]) -> Row:
-    """How late a 1 ms timer fires during the second run of `work`."""
+async def lags_during(work: Callable[[], Awaitable[object]]) -> list[float]:
+    """How late a 1 ms timer fires, in milliseconds."""
     lags = []
 
     async def tick() -> None:
         while True:
             start = time.perf_counter()
             await anyio.sleep(TICK)
-            lags.append(time.perf_counter() - start - TICK)
+            lags.append((time.perf_counter() - start - TICK) * 1e3)
 
-    await work()
     async with background() as tasks:
         tasks.start_soon(tick)
         await work()
-    p99 = float(np.percentile(lags, 99)) * 1e3
+    return lags
+
+
+async def _lag(job: str, work: Callable[[], Awaitable[object]]) -> Row:
+    """During the second run of `work`."""
+    await work()
+    p99 = float(np.percentile(await lags_during(work), 99))
     return Row(f"loop lag p99, {job}", figure=p99, unit="ms", target="under 10 ms")
 
 

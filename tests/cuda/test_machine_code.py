@@ -12,7 +12,8 @@ from cuda.stand_in.machine import declared_parameters
 from treadle.core.layout import dense, paged, quantized
 from treadle.cuda import compiler, kernels
 from treadle.cuda.driver import Gpu
-from treadle.ops import PUBLIC, internal
+from treadle.ops import PUBLIC, fused, internal
+from treadle.ops.op import Part
 from treadle.quant import FORMATS
 from treadle_interfaces import DataType, KernelError, QuantType
 
@@ -58,6 +59,21 @@ def other_calls(dtype):
     yield call("sample", logits, seeds, seeds, per_row, seeds, per_row, per_row, tensor(I32, 8, 64))
     yield call("rope", tensor(dtype, 512, 32, 128), ids)
     yield call("rope", tensor(dtype, 512, 32, 128), ids, 1e4, True, tensor(F32, 64))
+
+
+def fused_calls(dtype):
+    x, ids = tensor(dtype, 512, 4096), tensor(I32, 512, 4096)
+    chain = (
+        Part(call("gelu", x), (0,)),
+        Part(call("copy", x, "int32"), (2,)),
+        Part(call("mul", ids, 3), (3,)),
+        Part(call("compare", ids, 0, "<"), (4,)),
+        Part(call("where", tensor("bool", 512, 4096), x, x), (5, 2, 1)),
+    )
+    yield fused.fused_call(fused.ELEMENTWISE, [x, x], chain, (6,))
+    weight = tensor(F32, 4096)
+    add_norm = Part(call("add", x, x), (0, 1)), Part(call("rms_norm", x, weight), (3, 2))
+    yield fused.fused_call(fused.ADD_NORM, [x, x, weight], add_norm, (4,))
 
 
 def attention_calls(dtype, dim):
@@ -165,6 +181,11 @@ def test_attention_uses_tensor_cores(compiled, dtype, dim):
 def test_the_other_ops_compile(compiled, dtype):
     for each in other_calls(dtype):
         assert compiled(each)
+
+
+def test_a_fused_call_compiles_to_one_kernel(compiled):
+    for each in fused_calls(BF16):
+        assert len(compiled(each)) == 1
 
 
 @pytest.mark.parametrize("hidden", [1, 3])

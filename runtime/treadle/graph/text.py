@@ -1,10 +1,11 @@
 """A graph as text: its steps after fusion, one a line."""
 
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import count, groupby
 from typing import Any
 
-from treadle.core.layout import Layout
 from treadle.graph.schedule import Place, Schedule, Source
 from treadle.ops import PUBLIC, Call
 
@@ -19,68 +20,77 @@ def describe(schedule: Schedule) -> str:
     return "\n".join(_Printer().lines(schedule))
 
 
+@dataclass(eq=False)
+class _Shown:
+    """A tensor, and the text that stands for it."""
+
+    layout: Any
+    text: str = ""
+
+
 class _Printer:
+    """Numbers the values as it meets them."""
+
     def __init__(self) -> None:
         self._numbers = count()
-        self._values: dict[int, tuple[str, Layout]] = {}
-        """What was last written at each start: its name and its layout."""
+        self._values: dict[int, _Shown] = {}
+        """What was last written at each start."""
 
     def lines(self, schedule: Schedule) -> list[str]:
-        arguments = [self._define(place) for place in schedule.arguments]
+        arguments = [self._define(self._written(place)) for place in schedule.arguments]
         lines = [f"graph({', '.join(arguments)}):"]
         for call, _, operands, _ in schedule.steps:
-            inputs = [self._use(source) for source in operands[: len(call.inputs)]]
-            written: Any = operands[len(inputs) : len(inputs) + len(call.outputs)]
-            outputs = [self._define(place) for place in written]
+            first_output = len(call.inputs)
+            inputs = [self._read(source) for source in operands[:first_output]]
+            outputs = [self._written(x) for x in operands[first_output:][: len(call.outputs)]]
             lines.append("  " + "; ".join(self._statements(call, inputs, outputs)))
-        results = ", ".join(self._use(source) for source in schedule.results)
+        results = ", ".join(self._read(source).text for source in schedule.results)
         return [*lines, f"  return {results}".rstrip()]
 
-    def _new_name(self, layout: Layout) -> str:
-        return f"%{next(self._numbers)}: {layout}"
+    def _written(self, place: Any) -> _Shown:
+        self._values[place.start] = _Shown(place.layout)
+        return self._values[place.start]
 
-    def _define(self, place: Place) -> str:
-        name = self._new_name(place.layout)
-        self._values[place.start] = _bare(name), place.layout
-        return name
-
-    def _use(self, source: Source) -> str:
+    def _read(self, source: Source) -> _Shown:
+        layout = source.layout
         if not isinstance(source, Place):
             label = source.buffer.label
-            return f"<{source.layout}>" if label is None else repr(label)
-        name, layout = self._values[source.start]
-        is_whole = (source.layout.shape, source.layout.strides) == (layout.shape, layout.strides)
-        return name if is_whole and not source.offset else f"{name} as {list(source.layout.shape)}"
+            return _Shown(layout, f"<{layout}>" if label is None else repr(label))
+        value = self._values[source.start]
+        is_whole = (layout.shape, layout.strides) == (value.layout.shape, value.layout.strides)
+        if is_whole and not source.offset:
+            return value
+        return _Shown(layout, f"{value.text} as {list(layout.shape)}")
 
-    def _statements(self, call: Call, inputs: list[str], outputs: list[str]) -> list[str]:
+    def _define(self, value: _Shown) -> str:
+        value.text = f"%{next(self._numbers)}"
+        return f"{value.text}: {value.layout}"
+
+    def _statements(self, call: Call, inputs: list[_Shown], outputs: list[_Shown]) -> list[str]:
         """Within a fused call, a tensor that is read only once is written where it is read."""
-        plain = list(self._plain_calls(call, inputs, outputs))
-        reads = Counter(name for _, names, _ in plain for name in names)
-        inlined: dict[str, str] = {}
+        plain = list(_plain_calls(call, [*inputs, *outputs]))
+        reads = Counter(value for _, read, _ in plain for value in read)
         statements = []
-        for part, names, targets in plain:
-            text = _call_text(part, [inlined.get(name, name) for name in names])
-            if len(targets) == 1 and targets[0] not in outputs and reads[_bare(targets[0])] == 1:
-                inlined[_bare(targets[0])] = text
+        for part, read, written in plain:
+            text = _call_text(part, [value.text for value in read])
+            if len(written) == 1 and written[0] not in outputs and reads[written[0]] == 1:
+                written[0].text = text
+            elif written:
+                statements.append(f"{', '.join(map(self._define, written))} = {text}")
             else:
-                statements.append(f"{', '.join(targets)} = {text}" if targets else text)
+                statements.append(text)
         return statements
 
-    def _plain_calls(
-        self, call: Call, inputs: list[str], outputs: list[str]
-    ) -> list[tuple[Call, list[str], list[str]]]:
-        if not call.parts:
-            return [(call, inputs, outputs)]
-        found = []
-        for part, names in call.unfused([*inputs, *outputs], self._new_name):
-            count = len(part.inputs)
-            found += self._plain_calls(part, list(map(_bare, names[:count])), names[count:])
-        return found
 
-
-def _bare(name: str) -> str:
-    """A value's name, without the layout that its definition shows."""
-    return name.partition(":")[0] if name.startswith("%") else name
+def _plain_calls(
+    call: Call, operands: list[_Shown]
+) -> Iterator[tuple[Call, list[_Shown], list[_Shown]]]:
+    """The user's own calls within it, each with its inputs and its outputs."""
+    if call.parts:
+        for part, own in call.unfused(operands, _Shown):
+            yield from _plain_calls(part, own)
+    else:
+        yield call, operands[: len(call.inputs)], operands[len(call.inputs) :]
 
 
 def _call_text(call: Call, inputs: list[str]) -> str:
