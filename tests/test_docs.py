@@ -29,7 +29,6 @@ from treadle.serving import Batcher, Scheduler
 from treadle_testkit import MockBackend, random_quantized
 from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.records import RECORDS
-from treadle_testkit.conformance.samples import Draw
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -206,12 +205,12 @@ def dtypes_of(op, backend):
     def converted(value, dtype):
         if isinstance(value, list):
             return [converted(item, dtype) for item in value]
-        is_operand = isinstance(value, np.ndarray) and value.dtype == np.float32
+        is_operand = isinstance(value, np.ndarray) and value.dtype == RECORDS[op].usual_dtype.numpy
         return np.ones(value.shape, dtype.numpy) if is_operand else value
 
     accepted = set()
     for dtype, case in itertools.product(DataType, range(4)):
-        sample = RECORDS[op].sample(Draw([case], case, DataType.FLOAT32, ()))
+        sample = RECORDS[op].example(case, case)
         args = {name: converted(value, dtype) for name, value in sample.items()}
         with suppress(treadle.DTypeError):
             getattr(backend.ops, op)(**place(backend, args))

@@ -47,7 +47,7 @@ IMPLIED_FLAGS: tuple[tuple[str, str, frozenset[Any]], ...] = (
 )
 """Each flag, the set that says the same thing, and the members that it stands for."""
 
-_OPS = sorted(name for name in vars(TensorOps) if not name.startswith("_"))
+_OPS = sorted(name for name in dir(TensorOps) if not name.startswith("_"))
 
 
 def _check_op(name: str) -> str:

@@ -77,6 +77,9 @@ class MockEngine(NumpyEngine):
                 f"do not fit {list(call.outputs)}"
             ) from None
 
+    def begin_composition(self, call: Call, inputs: Operands) -> None:
+        self.begin(call.op, inputs, call.bind(inputs)[0])
+
     def begin_replay(self) -> None:
         self.begin("replay")
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from treadle.engine import PUBLIC, VIEWS
 from treadle.tensors.tensor import Operand, Quantized
 from treadle_interfaces import DataType, Device, InvalidArgumentError, QuantType
 from treadle_testkit.kernels import KERNELS
 
-EVENTS = frozenset(
-    {*KERNELS, "upload", "download", "replay", "kernel", "synchronize", "initialize", "shutdown"}
-)
+_TRANSFERS_AND_LIFECYCLE = "upload", "download", "replay", "synchronize", "initialize", "shutdown"
+EVENTS = frozenset({*KERNELS, *(PUBLIC.keys() - VIEWS), "kernel", *_TRANSFERS_AND_LIFECYCLE})
 """Everything that reaches the device. Views, such as `transpose` and `split`, do not."""
 
 _SHOWN = 20

@@ -14,7 +14,8 @@ from treadle.tensors import host
 from treadle.tensors.memory import Block
 from treadle.tensors.tensor import Cache, Quantized, Tensor, adopt
 from treadle_interfaces import BackendCapabilities, Device
-from treadle_testkit.kernels import KERNELS, Array
+from treadle_testkit.arrays import Array
+from treadle_testkit.kernels import KERNELS
 
 
 def _contents(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from treadle.core.layout import MAX_DIMS
-from treadle.ops import PUBLIC
+from treadle.engine import supported_ops
 from treadle_interfaces import (
     BackendCapabilities,
     DataType,
@@ -15,6 +15,7 @@ from treadle_interfaces import (
     QuantType,
 )
 from treadle_interfaces.models import IMPLIED_FLAGS
+from treadle_testkit.kernels import KERNELS
 
 
 class Gpu(NamedTuple):
@@ -69,7 +70,7 @@ def describe(
         "supported_dtypes": DataType,
         "supported_devices": _devices(device, device_count),
         "supported_quant_types": QuantType,
-        "supported_ops": set(PUBLIC),
+        "supported_ops": supported_ops(KERNELS),
         "max_tensor_dims": MAX_DIMS,
         "total_memory": gpu.memory,
         "architecture": gpu.architecture,

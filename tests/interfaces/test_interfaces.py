@@ -138,7 +138,7 @@ def test_the_ops_protocol_and_the_rules_agree():
 
     declared = {
         name: parameters(inspect.signature(method))
-        for name, method in vars(treadle.TensorOps).items()
+        for name, method in inspect.getmembers(treadle.TensorOps)
         if not name.startswith("_")
     }
     assert declared == {name: parameters(op.signature) for name, op in PUBLIC.items()}

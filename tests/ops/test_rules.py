@@ -10,7 +10,6 @@ from treadle.ops import PUBLIC
 from treadle_testkit import random_quantized
 from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.records import RECORDS
-from treadle_testkit.conformance.samples import Draw
 
 PLAIN = [
     *(None, True, -1, 0, 2**70, -(10**400), 0.5, nan, inf, 1j, "x", b"x", object(), float),
@@ -27,7 +26,7 @@ def test_any_one_argument_works_or_raises_a_treadle_error(mock_backend, op):
         factory.kv_cache(1, 1, 1, 1),
         mock_backend.weights.put_quantized("w", data, "q8_0", (2, 32)),
     ]
-    sound = place(mock_backend, RECORDS[op].sample(Draw([0], 0, treadle.DataType.FLOAT32, ())))
+    sound = place(mock_backend, RECORDS[op].example(0))
     for name in PUBLIC[op].signature.parameters:
         for value in *PLAIN, *operands, operands[:2]:
             with suppress(treadle.TreadleError):

@@ -60,31 +60,33 @@ def one_pass_layer_norm(x, weight, bias, eps):
 
 
 def causal_from_the_top(q, k, v, mask, causal, **rest):
-    return kernels.attention(q, k, v, np.tri(q.shape[2], k.shape[2], dtype=bool), False, **rest)
+    return kernels.KERNELS["attention"](
+        q, k, v, np.tri(q.shape[2], k.shape[2], dtype=bool), False, **rest
+    )
 
 
 def heads_in_turn(q, k, v, **rest):
     k, v = (np.tile(each, (1, q.shape[1] // each.shape[1], 1, 1)) for each in (k, v))
-    return kernels.attention(q, k, v, **rest)
+    return kernels.KERNELS["attention"](q, k, v, **rest)
 
 
 def float32_angles(x, positions, theta, interleaved, frequencies):
     half = x.shape[-1] // 2
     rates = (theta ** (-np.arange(half) / half)).astype(np.float32)
-    return kernels.rope(x, positions, theta, interleaved, rates)
+    return kernels.KERNELS["rope"](x, positions, theta, interleaved, rates)
 
 
 def rounding_to(levels):
     def linear(x, **rest):
         step = np.abs(x).max(-1, keepdims=True) / levels
-        return kernels.linear(np.round(x / step) * step, **rest)
+        return kernels.KERNELS["linear"](np.round(x / step) * step, **rest)
 
     return with_kernel("linear", linear)
 
 
 def batch_dependent_linear(x, weight, **rest):
     order = np.s_[..., :: 1 if len(x) > 1 else -1]
-    return kernels.linear(x[order].copy(), weight[order].copy(), **rest)
+    return kernels.KERNELS["linear"](x[order].copy(), weight[order].copy(), **rest)
 
 
 def ignoring_strides(self, call, operands, job):

@@ -3,19 +3,18 @@ import pytest
 
 from treadle.ops import PUBLIC
 from treadle_testkit import assert_close
-from treadle_testkit.conformance import references
-from treadle_testkit.conformance.known import KNOWN
-from treadle_testkit.conformance.records import RECORDS
-from treadle_testkit.conformance.values import as_tuple, expected_of
+from treadle_testkit.conformance.records import RECORDS, choice
+from treadle_testkit.conformance.values import as_tuple, each_known_value, expected_of
 
 
 def test_every_op_has_a_record_and_a_known_value():
-    assert RECORDS.keys() == PUBLIC.keys() == {known.op for known in KNOWN}
+    assert RECORDS.keys() == PUBLIC.keys()
+    assert all(record.known for record in RECORDS.values())
 
 
-@pytest.mark.parametrize("known", KNOWN, ids=lambda known: f"{known.op}-{known.about}")
-def test_each_reference_gives_the_known_values(known):
-    results = expected_of(RECORDS[known.op], known.args)
+@each_known_value
+def test_each_reference_gives_the_known_values(record, known):
+    results = expected_of(record, known.args)
     for result, expected in zip(results, as_tuple(known.expected), strict=True):
         with np.errstate(over="ignore"):
             result = result.astype(np.float32) if result.dtype.kind == "f" else result
@@ -23,7 +22,7 @@ def test_each_reference_gives_the_known_values(known):
 
 
 def test_splitmix64_gives_its_usual_first_outputs():
-    outputs = [references.splitmix64(0, steps) for steps in (1, 2, 3)]
+    outputs = [choice.splitmix64(0, steps) for steps in (1, 2, 3)]
     assert outputs == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
 
 
@@ -38,5 +37,5 @@ def test_splitmix64_gives_its_usual_first_outputs():
 )
 def test_the_sampling_reference_draws_in_proportion(settings, shares):
     logits = np.tile(np.log([1, 4, 2, 3]), (3000, 1))
-    tokens = references.sample(logits, 1, np.arange(3000), **settings)
+    tokens = choice.sample(logits, 1, np.arange(3000), **settings)
     assert_close(np.bincount(tokens) / 3000, shares, atol=0.03)

@@ -15,8 +15,8 @@ from treadle.core.jobs import Job, current
 from treadle.core.layout import Layout
 from treadle.engine import Engine, Program
 from treadle.engine.state import DeviceState
-from treadle.ops import PUBLIC, Call, Op
-from treadle.ops.compositions import COMPOSED, Compositions
+from treadle.ops import PUBLIC, Call, Op, bind_ops, internal
+from treadle.ops.composing import Composer
 from treadle.ops.empty import INDEX_CHECKS
 from treadle.tensors.memory import size_class
 from treadle.tensors.tensor import Operand, Tensor
@@ -65,7 +65,7 @@ class Dispatcher(DeviceState):
         call, program, allocations = self._prepared.get(key) or self._prepare(op, args, key)
         if program is None:
             if not call.views:
-                return getattr(self._compositions, op.name)(**call.bind(operands)[0])
+                return self._compose(op, call, operands)
             results = [operands[0].alias(*view) for view in call.views]
             return tuple(results) if call.returns_tuple else results[0]
         if program is _NOTHING and op.name in INDEX_CHECKS:
@@ -105,8 +105,14 @@ class Dispatcher(DeviceState):
             job.observer(name, time.perf_counter() - start)
 
     @cached_property
-    def _compositions(self) -> Compositions:
-        return Compositions(self.apply)
+    def _composer(self) -> Composer:
+        return Composer(self.apply, bind_ops(self.apply), internal.full)
+
+    def _compose(self, op: Op, call: Call, inputs: list[Any]) -> Any:
+        assert op.composition is not None
+        if current.job.recorder is None:
+            self.engine.begin_composition(call, inputs)
+        return op.composition.build(self._composer, **call.bind(inputs)[0])
 
     def prepare(self, op: Op, args: Sequence[Any], operands: list[Any]) -> Prepared:
         """Find the program for these arguments, and add their tensors to `operands`."""
@@ -123,7 +129,7 @@ class Dispatcher(DeviceState):
             with self.watching():
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)
-            if program is None and op.name not in COMPOSED:
+            if program is None and op.composition is None:
                 self.refuse(op.name, f"this op on {call.inputs}")
         layouts = layouts if program is None else program.writes(call)
         allocations = tuple([(layout, size_class(layout.nbytes)) for layout in layouts])

@@ -9,7 +9,7 @@ from treadle.core.lifetimes import releasing
 from treadle.engine.base import BLOCK_ROWS, Engine, Launch, Operands, Program
 from treadle.ops import PUBLIC, Call
 from treadle.ops.checks import out_of_range
-from treadle.ops.compositions import COMPOSED, VIEWS
+from treadle.ops.support import COMPOSED, VIEWS, supported_ops
 from treadle.tensors import host
 from treadle.tensors.memory import Block
 from treadle.tensors.tensor import Cache, Quantized, Tensor
@@ -41,6 +41,7 @@ __all__ = [
     "host",
     "out_of_range",
     "releasing",
+    "supported_ops",
 ]
 
 if not TYPE_CHECKING:

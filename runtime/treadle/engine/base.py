@@ -80,7 +80,7 @@ class Engine(ABC):
     def prepare(self, call: Call) -> Program | None:
         """The program for a checked call. It is asked for once per distinct call, and kept.
 
-        None leaves the call to `treadle.ops.compositions`.
+        None leaves the call to its op's composition.
         """
 
     def takes(self, call: Call) -> bool:
@@ -101,6 +101,9 @@ class Engine(ABC):
 
     def warm(self, layout: AnyLayout) -> None:  # noqa: B027
         """Compile what a newly loaded weight will need."""
+
+    def begin_composition(self, call: Call, inputs: Operands) -> None:  # noqa: B027
+        """A call that `prepare` declined is about to run as other ops, outside any graph."""
 
     def begin_replay(self) -> None:  # noqa: B027
         """A graph's launches are about to run."""

@@ -4,17 +4,37 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from treadle.ops import attention, choice, elementwise, fused, internal, products, rows, shapes
+from treadle.ops import (
+    attention,
+    choice,
+    elementwise,
+    fused,
+    internal,
+    products,
+    rows,
+    shapes,
+)
 from treadle.ops.op import Call, Op
+from treadle_interfaces import TensorOps
 
 __all__ = ["PUBLIC", "Call", "Op", "bind_ops", "elementwise", "fused", "internal", "products"]
 
+_GROUPS = (
+    products,
+    elementwise,
+    rows,
+    shapes,
+    attention,
+    choice,
+)
+
 PUBLIC: dict[str, Op] = {
     op.name: op
-    for group in (products, elementwise, rows, shapes, attention, choice)
+    for group in _GROUPS
     for op in vars(group).values()
-    if isinstance(op, Op)
+    if isinstance(op, Op) and hasattr(TensorOps, op.name)
 }
+"""The ops that users call: those of the groups that `TensorOps` declares."""
 
 
 class Ops(SimpleNamespace):

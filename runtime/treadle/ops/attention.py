@@ -1,11 +1,17 @@
 """Rules for rotary embeddings, attention and the paged cache."""
 
+import math
 from typing import Any
 
-from treadle.core.layout import CacheLayout, Layout, dense
+import numpy as np
+
+from treadle.core.layout import CacheLayout, Layout, dense, strided
 from treadle.ops import checks
+from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, gives
-from treadle_interfaces import DTypeError, ShapeError
+from treadle_interfaces import DataType, DTypeError, ShapeError
+
+_QUERY_BLOCK = 32
 
 
 def _per_token(name: str, value: Any, x: Layout) -> None:
@@ -72,6 +78,85 @@ def attention(
         causal=checks.flag("causal", causal),
         scale=_scale(scale, dim),
     )
+
+
+def _causal_mask(ops: Composer, queries: int, keys: int) -> Value:
+    """Every row is a window on one line of flags, so the mask takes linear memory."""
+    flags = [ops.full((n,), on, DataType.BOOL) for n, on in ((keys, True), (queries, False))]
+    layout = strided((queries, keys), (-1, 1), DataType.BOOL)
+    return ops.concat(flags).alias(layout, queries - 1)
+
+
+def _is_not_minus_inf(ops: Composer, x: Value) -> Value:
+    """True for NaN too. Scaled this far down, only -inf has an `exp` of 0."""
+    return ops.cast(DataType.BOOL, ops.exp(ops.mul(x, 1e-37)))
+
+
+def _split_infinities(ops: Composer, x: Value) -> tuple[Value, Value, Value]:
+    """`x` with 0 for what is not finite, 1 where it is inf, and 1 where it is -inf.
+
+    NaN counts as both, since their sum gives it back.
+    """
+    not_finite = ops.cast(DataType.BOOL, x - x)
+    positive, negative = (
+        ops.where(not_finite, ops.wide(_is_not_minus_inf(ops, signed)), 0.0) for signed in (x, -x)
+    )
+    return ops.where(not_finite, 0.0, x), positive, negative
+
+
+def _mix_visible(
+    ops: Composer, scores: Value, finite: Value, positive: Value, negative: Value
+) -> Value:
+    """`softmax(scores) @ values`, where a score of -inf hides even a value that is not finite.
+
+    A plain product would give `0 * inf`, which is NaN. So the finite values are mixed alone,
+    and each infinity is then added for the queries that see one.
+    """
+    visible = ops.wide(_is_not_minus_inf(ops, scores))
+    mixed = ops.matmul(ops.softmax(scores), finite)
+    for flags, infinity in (positive, math.inf), (negative, -math.inf):
+        sees_one = ops.cast(DataType.BOOL, ops.matmul(visible, flags))
+        mixed = ops.where(sees_one, mixed + infinity, mixed)
+    return mixed
+
+
+@attention.composed(needs="matmul softmax where concat exp add sub mul")
+def _composed_attention(
+    ops: Composer,
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    causal: bool,
+    scale: float,
+    bias: Value | None,
+) -> Value:
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = q.shape, k.shape
+    masks: list[Value] = [] if mask is None else [mask]
+    masks += [_causal_mask(ops, queries, keys)] if causal else []
+    masks += [] if bias is None else [_is_not_minus_inf(ops, ops.wide(bias))]
+    bias, *masks = (
+        None if each is None else each.alias(each.layout.broadcast((*q.shape[:3], keys)))
+        for each in (bias, *masks)
+    )
+    k, v, blocks = ops.wide(k), ops.wide(v), []
+    split_values = _split_infinities(ops, v) if masks else None
+    for start in range(0, queries, _QUERY_BLOCK):
+        rows = np.s_[:, :, start : start + _QUERY_BLOCK]
+        block = ops.mul(ops.wide(q[rows]), scale)
+        # The heads of a group become more queries for their one kv head.
+        apart, grouped = block.shape[:3], (batch, kv_heads, heads // kv_heads * block.shape[2])
+        scores = ops.matmul(block.reshape((*grouped, dim)), k, True).reshape((*apart, keys))
+        scores = ops.shifted(scores, None if bias is None else bias[rows])
+        for each in masks:
+            scores = ops.where(each[rows], scores, -math.inf)
+        scores = scores.reshape((*grouped, keys))
+        if split_values is None:
+            mixed = ops.matmul(ops.softmax(scores), v)
+        else:
+            mixed = _mix_visible(ops, scores, *split_values)
+        blocks.append(mixed.reshape(block.shape))
+    return ops.cast(q.dtype, ops.concat(blocks, 2))
 
 
 def _paging(x: Layout, cache: CacheLayout, table: Any, sequences: Any, positions: Any) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 
 from treadle.core.layout import Layout, dense
 from treadle.ops import checks, formulas
-from treadle.ops.formulas import Expression, Input
+from treadle.ops.composing import BOUNDS, Composer, Value
+from treadle.ops.formulas import Expression, Input, Primitives, compute
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, Scalar
 
@@ -229,3 +230,44 @@ def gelu(x: Expression, approximate: str = "none") -> Any:
     # The tail is 0 in float32 long before 15. Stopping there avoids inf * 0.
     distance = formulas.minimum(operator.abs(x), 15.0)
     return formulas.fma(-distance, formulas.normal_tail(distance), relu.expression(x))
+
+
+# Abramowitz and Stegun 7.1.26, highest power first. It gives erfc to within 1.5e-7.
+_ERFC_RATE = 0.3275911
+_ERFC_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+
+
+def _tanh(ops: Composer, x: Value) -> Value:
+    return 1 - 2 / (ops.exp(ops.mul(x, 2)) + 1)
+
+
+def _normal_tail(ops: Composer, x: Value) -> Value:
+    t, series = 1 / (1 + x * (_ERFC_RATE / math.sqrt(2))), 0
+    for term in _ERFC_TERMS:
+        series = (series + term) * t
+    return series * ops.exp(x * x / -2) / 2
+
+
+def _evaluate(op: Elementwise, ops: Composer, **args: Any) -> Value:
+    """An op's own expression, with each of its primitives built from ops."""
+    primitives: Primitives = {
+        "add": ops.add,
+        "mul": ops.mul,
+        "truediv": ops.div,
+        "neg": lambda x: ops.mul(x, -1),
+        "abs": lambda x: ops.at_least(x, 0) - ops.at_most(x, 0),
+        "maximum": ops.at_least,
+        "minimum": ops.at_most,
+        "fma": lambda a, b, c: ops.mul(a, b) + c,
+        "exp": ops.exp,
+        "tanh": partial(_tanh, ops),
+        "normal_tail": partial(_normal_tail, ops),
+    }
+    dtype = next(iter(args.values())).dtype
+    wide = {name: x if isinstance(x, str) else ops.wide(x) for name, x in args.items()}
+    return ops.cast(dtype, compute(op.expression, primitives, **wide))
+
+
+for _op in relu, tanh, silu, silu_mul, gelu:
+    _op.composed(needs=f"add sub div exp {BOUNDS}")(partial(_evaluate, _op))
+del _op

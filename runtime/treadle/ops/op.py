@@ -111,6 +111,13 @@ def gives(
     )
 
 
+class Composition(NamedTuple):
+    build: Callable[..., Any]
+    """Takes a `Composer`, and the op's checked arguments by name."""
+    needs: frozenset[str]
+    """The public ops that it calls."""
+
+
 class Op:
     """Decorates a rule. The op takes its name and parameters from that, or from `like`."""
 
@@ -118,6 +125,16 @@ class Op:
         like = like or rule
         self.name, self._rule, self._defaults = like.__name__, rule, like.__defaults__ or ()
         self.signature = inspect.signature(like)
+        self.composition: Composition | None = None
+
+    def composed(self, needs: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
+        """Decorates the op's composition. `needs` names the ops that it calls, as "sum div"."""
+
+        def register(build: Callable[..., T]) -> Callable[..., T]:
+            self.composition = Composition(build, frozenset(needs.split()))
+            return build
+
+        return register
 
     def check(self, *args: Any) -> Call:
         try:
@@ -161,3 +178,7 @@ class Op:
         """The docstring and the typed signature that `TensorOps` gives it."""
         declared = getattr(TensorOps, self.name)
         return declared.__doc__, inspect.signature(MethodType(declared, self))
+
+
+class ViewOp(Op):
+    """An op whose rule always gives views, so that it never reaches an engine."""

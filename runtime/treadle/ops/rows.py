@@ -4,6 +4,7 @@ from typing import Any
 
 from treadle.core.layout import Layout, dense
 from treadle.ops import checks
+from treadle.ops.composing import BOUNDS, Composer, Value
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, ShapeError
 
@@ -15,6 +16,14 @@ LOWEST = -3.4028234663852886e38
 def softmax(x: Any, axis: Any = -1) -> Call:
     checks.floats("x", x)
     return gives(dense(x.shape, x.dtype), axis=checks.axis(axis, x.shape))
+
+
+@softmax.composed(needs=f"exp sub div sum {BOUNDS}")
+def _composed_softmax(ops: Composer, x: Value, axis: int) -> Value:
+    # The two floors change only a row that is all -inf, which then gives zeros.
+    wide = ops.wide(x)
+    weights = ops.exp(wide - ops.at_least(ops.max(wide, axis, True), LOWEST))
+    return ops.cast(x.dtype, weights / ops.at_least(ops.sum(weights, axis, True), 1))
 
 
 def _normalized(x: Any, **parameters: Any) -> Layout:
@@ -34,9 +43,25 @@ def layer_norm(x: Any, weight: Any, bias: Any = None, eps: Any = 1e-5) -> Call:
     return gives(_normalized(x, weight=weight, **optional), eps=_eps(eps))
 
 
+@layer_norm.composed(needs="rms_norm mean add sub")
+def _composed_layer_norm(
+    ops: Composer, x: Value, weight: Value, bias: Value | None, eps: float
+) -> Value:
+    wide = ops.wide(x)
+    scaled = ops.rms_norm(wide - ops.mean(wide, -1, True), weight, eps)
+    return ops.cast(x.dtype, ops.shifted(scaled, bias))
+
+
 @Op
 def rms_norm(x: Any, weight: Any, eps: Any = 1e-6) -> Call:
     return gives(_normalized(x, weight=weight), eps=_eps(eps))
+
+
+@rms_norm.composed(needs="sqrt mean add mul div")
+def _composed_rms_norm(ops: Composer, x: Value, weight: Value, eps: float) -> Value:
+    wide = ops.wide(x)
+    root = ops.sqrt(ops.mean(ops.mul(wide, wide), -1, True) + eps)
+    return ops.cast(x.dtype, wide / root * ops.wide(weight))
 
 
 @Op
@@ -45,6 +70,14 @@ def add_rms_norm(x: Any, residual: Any, weight: Any, eps: Any = 1e-6) -> Call:
     checks.same_dtype(x=x, residual=checks.tensor("residual", residual))
     checks.shaped("residual", residual, x.shape, "x")
     return gives(out, out, eps=_eps(eps))
+
+
+@add_rms_norm.composed(needs="add rms_norm")
+def _composed_add_rms_norm(
+    ops: Composer, x: Value, residual: Value, weight: Value, eps: float
+) -> Value:
+    total = ops.add(x, residual)
+    return ops.rms_norm(total, weight, eps), total
 
 
 def reduction(x: Layout, axis: Any, keepdims: Any, dtype: DataType, needs_values: bool) -> Call:
@@ -67,6 +100,12 @@ def sum(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
 @Op
 def mean(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
     return reduction(checks.floats("x", x), axis, keepdims, x.dtype, needs_values=False)
+
+
+@mean.composed(needs="sum div")
+def _composed_mean(ops: Composer, x: Value, axis: int | None, keepdims: bool) -> Value:
+    count = x.size if axis is None else x.shape[axis]
+    return ops.cast(x.dtype, ops.sum(ops.wide(x), axis, keepdims) / count)
 
 
 @Op

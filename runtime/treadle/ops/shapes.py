@@ -5,7 +5,8 @@ from typing import Any
 
 from treadle.core.layout import Layout, dense, integers
 from treadle.ops import checks
-from treadle.ops.op import Call, Op, gives
+from treadle.ops.composing import Composer, Value
+from treadle.ops.op import Call, Op, ViewOp, gives
 from treadle_interfaces import DTypeError, ShapeError
 
 
@@ -43,7 +44,12 @@ def stack(tensors: Any, axis: Any = 0) -> Call:
     return gives(dense(shape, first.dtype), axis=axis)
 
 
-@Op
+@stack.composed(needs="concat")
+def _composed_stack(ops: Composer, tensors: tuple[Value, ...], axis: int) -> Value:
+    return ops.concat([part[(slice(None),) * axis + (None,)] for part in tensors], axis)
+
+
+@ViewOp
 def split(x: Any, sizes: Any, axis: Any = 0) -> Call:
     axis = checks.axis(axis, checks.tensor("x", x).shape)
     sizes = integers("", "sizes", sizes)
@@ -53,7 +59,7 @@ def split(x: Any, sizes: Any, axis: Any = 0) -> Call:
     return Call(views=tuple(x.narrowed(axis, *piece) for piece in pieces), returns_tuple=True)
 
 
-@Op
+@ViewOp
 def transpose(x: Any, axis0: Any = -2, axis1: Any = -1) -> Call:
     axes = list(range(checks.tensor("x", x).ndim))
     first, second = checks.axis(axis0, x.shape), checks.axis(axis1, x.shape)
@@ -61,7 +67,7 @@ def transpose(x: Any, axis0: Any = -2, axis1: Any = -1) -> Call:
     return Call(views=((x.permuted(axes), 0),))
 
 
-@Op
+@ViewOp
 def permute(x: Any, axes: Any) -> Call:
     checks.tensor("x", x)
     order = [checks.axis(axis, x.shape) for axis in integers("", "axes", axes)]

@@ -9,8 +9,7 @@ from treadle_interfaces import ComputeBackend, DataType
 from treadle_testkit.conformance.base import Suite, needs
 from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.records import RECORDS
-from treadle_testkit.conformance.references import Array, Pages
-from treadle_testkit.conformance.samples import Arguments
+from treadle_testkit.conformance.samples import Arguments, Array, Pages
 from treadle_testkit.conformance.values import check_results
 
 _KEYS = 20

@@ -10,7 +10,6 @@ import pytest
 from treadle.registry import BackendFactory
 from treadle_interfaces import (
     ComputeBackend,
-    DataType,
     DTypeError,
     GraphError,
     OutOfRangeError,
@@ -20,8 +19,7 @@ from treadle_interfaces import (
 from treadle_testkit.conformance.base import Suite, needs, on_each_loop
 from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.programs import TABLE_ROWS, RandomFunction
-from treadle_testkit.conformance.records import OpRecord
-from treadle_testkit.conformance.samples import Draw
+from treadle_testkit.conformance.record import OpRecord
 from treadle_testkit.conformance.values import check_results, each_op
 from treadle_testkit.helpers import assert_close, no_leaks, wait_for
 
@@ -114,7 +112,7 @@ class GraphTests(Suite):
     @each_op
     def test_op_replays_on_new_arguments(self, backend: ComputeBackend, record: OpRecord) -> None:
         needs(backend, ops=[record.name], features=["graphs"])
-        args = record.sample(Draw([self.seed], 0, DataType.FLOAT32, ()))
+        args = record.example(self.seed)
         tensors = place(backend, args)
         names = [name for name, value in args.items() if isinstance(value, np.ndarray)]
 
@@ -124,7 +122,7 @@ class GraphTests(Suite):
         blanks = [backend.factory.zeros_like(tensors[name]) for name in names]
         graph = wait_for(partial(backend.capture, fn, *blanks))
         results = graph(*(tensors[name] for name in names))
-        check_results(record, args, results, DataType.FLOAT32)
+        check_results(record, args, results, record.usual_dtype)
 
     @on_each_loop
     async def test_a_replay_runs_no_python_and_gives_results_to_keep(

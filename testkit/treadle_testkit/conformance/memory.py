@@ -12,11 +12,10 @@ import pytest
 from treadle.registry import BackendFactory
 from treadle.tensors.memory import size_class
 from treadle.tensors.tensor import CPU
-from treadle_interfaces import ComputeBackend, DataType, OutOfMemoryError
+from treadle_interfaces import ComputeBackend, OutOfMemoryError
 from treadle_testkit.conformance.base import Suite, on_each_loop
 from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.records import RECORDS
-from treadle_testkit.conformance.samples import Draw
 from treadle_testkit.helpers import initialized, no_leaks
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -74,7 +73,7 @@ class MemoryTests(Suite):
 
     def test_no_op_leaks(self, backend: ComputeBackend) -> None:
         for name in sorted(RECORDS.keys() & backend.capabilities().supported_ops):
-            args = RECORDS[name].sample(Draw([self.seed], 0, DataType.FLOAT32, ()))
+            args = RECORDS[name].example(self.seed)
             with no_leaks(backend):
                 RECORDS[name].run(backend, **place(backend, args))
                 backend.factory.zeros(1).to_numpy()  # Work in flight may hold its buffers.

@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.tensors.tensor import Tensor
 from treadle_interfaces import ComputeBackend, KVCache, TensorLike
-from treadle_testkit.conformance.references import Array, Pages
+from treadle_testkit.conformance.samples import Array, Pages
 
 
 def is_float(array: Array) -> bool:

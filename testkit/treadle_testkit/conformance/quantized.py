@@ -15,7 +15,7 @@ from treadle_interfaces import (
 )
 from treadle_testkit.conformance.base import Suite, needs
 from treadle_testkit.conformance.placing import place, widened
-from treadle_testkit.conformance.references import Array
+from treadle_testkit.conformance.samples import Array
 from treadle_testkit.helpers import assert_close, random_quantized
 
 MAX_ERROR = 0.006

@@ -20,8 +20,7 @@ from treadle_interfaces import (
 )
 from treadle_testkit.conformance.base import Suite, needs
 from treadle_testkit.conformance.placing import place
-from treadle_testkit.conformance.references import Array
-from treadle_testkit.conformance.samples import Draw
+from treadle_testkit.conformance.samples import Array, Draw
 from treadle_testkit.helpers import assert_close, initialized
 
 each_dtype = pytest.mark.parametrize("dtype", DataType)

@@ -16,13 +16,21 @@ from treadle_interfaces import (
     UnsupportedError,
 )
 from treadle_testkit.conformance.base import Suite, needs
-from treadle_testkit.conformance.known import KNOWN, Known
 from treadle_testkit.conformance.placing import is_float, place, widened
-from treadle_testkit.conformance.records import RECORDS, OpRecord
+from treadle_testkit.conformance.record import Known, OpRecord
+from treadle_testkit.conformance.records import RECORDS
 from treadle_testkit.conformance.samples import Arguments, Draw
 from treadle_testkit.helpers import assert_close, wait_for
 
 each_op = pytest.mark.parametrize("record", RECORDS.values(), ids=list(RECORDS))
+each_known_value = pytest.mark.parametrize(
+    ("record", "known"),
+    [
+        pytest.param(record, known, id=f"{name}-{known.about}")
+        for name, record in RECORDS.items()
+        for known in record.known
+    ],
+)
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
@@ -106,11 +114,13 @@ class ValueTests(Suite):
         claimed = sorted(backend.capabilities().supported_dtypes)
         self._check_samples(backend, RECORDS[op], DataType.FLOAT32, claimed)
 
-    @pytest.mark.parametrize("known", KNOWN, ids=lambda known: f"{known.op}-{known.about}")
-    def test_op_gives_known_values(self, backend: ComputeBackend, known: Known) -> None:
+    @each_known_value
+    def test_op_gives_known_values(
+        self, backend: ComputeBackend, record: OpRecord, known: Known
+    ) -> None:
         dtypes = [each.dtype for each in known.args.values() if isinstance(each, np.ndarray)]
-        needs(backend, ops=[known.op], dtypes=dtypes)
-        results = RECORDS[known.op].run(backend, **place(backend, known.args))
+        needs(backend, ops=[record.name], dtypes=dtypes)
+        results = record.run(backend, **place(backend, known.args))
         for result, expected in zip(as_tuple(results), as_tuple(known.expected), strict=True):
             within = known.within if result.dtype.is_float else 0
             assert_close(result, expected, rtol=within and 1e-6, atol=within)
@@ -126,7 +136,7 @@ class ValueTests(Suite):
     @each_op
     def test_op_leaves_its_inputs_alone(self, backend: ComputeBackend, record: OpRecord) -> None:
         needs(backend, ops=[record.name])
-        args = record.sample(Draw([self.seed], 0, DataType.FLOAT32, ()))
+        args = record.example(self.seed)
         tensors = place(backend, args)
         record.run(backend, **tensors)
         for name, value in args.items():
@@ -135,7 +145,7 @@ class ValueTests(Suite):
 
     def test_unclaimed_ops_are_refused(self, backend: ComputeBackend) -> None:
         for name in RECORDS.keys() - backend.capabilities().supported_ops:
-            args = RECORDS[name].sample(Draw([self.seed], 0, DataType.FLOAT32, ()))
+            args = RECORDS[name].example(self.seed)
             with pytest.raises(UnsupportedError):
                 RECORDS[name].run(backend, **place(backend, args))
 

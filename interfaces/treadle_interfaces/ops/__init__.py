@@ -1,0 +1,28 @@
+"""The ops that every backend offers, with one protocol for each group."""
+
+from typing import Protocol, runtime_checkable
+
+from treadle_interfaces.ops.attention import AttentionOps
+from treadle_interfaces.ops.choice import ChoiceOps
+from treadle_interfaces.ops.elementwise import ElementwiseOps
+from treadle_interfaces.ops.products import ProductOps
+from treadle_interfaces.ops.rows import RowOps
+from treadle_interfaces.ops.shapes import ShapeOps
+
+
+@runtime_checkable
+class TensorOps(
+    AttentionOps,
+    ChoiceOps,
+    ElementwiseOps,
+    ProductOps,
+    RowOps,
+    ShapeOps,
+    Protocol,
+):
+    """Ops with NumPy's broadcasting and axis names.
+
+    Operands have one dtype, except that Python scalars adapt, indices are any integer type, and
+    weights and caches may be any float type. The result follows `x`. Floats are computed in
+    float32 or wider. NaN propagates and ranks highest, and ties go to the lowest index.
+    """

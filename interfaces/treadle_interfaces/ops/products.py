@@ -1,0 +1,28 @@
+"""The signatures of products and lookups."""
+
+from typing import Protocol
+
+from treadle_interfaces.tensors import QuantizedTensor, TensorLike
+from treadle_interfaces.values import DTypeLike
+
+
+class ProductOps(Protocol):
+    def matmul(self, a: TensorLike, b: TensorLike, transpose_b: bool = False) -> TensorLike:
+        """`a @ b` for vectors, matrices and broadcast batches of them."""
+
+    def linear(
+        self,
+        x: TensorLike,
+        weight: TensorLike | QuantizedTensor,
+        bias: TensorLike | None = None,
+        precise: bool = False,
+    ) -> TensorLike:
+        """`x @ weight.T + bias`, with weight `[out, in]`.
+
+        Against quantized weights `x` may be rounded to 8 bits, or to 16 when `precise`.
+        """
+
+    def embedding(
+        self, table: TensorLike | QuantizedTensor, ids: TensorLike, dtype: DTypeLike = "float32"
+    ) -> TensorLike:
+        """The rows of `table` that `ids` names. A negative id is an error."""
