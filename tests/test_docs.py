@@ -103,6 +103,11 @@ def runtime_page(host_backend):
 
 
 @pytest.fixture
+def graphs_page(runtime_page):
+    return runtime_page
+
+
+@pytest.fixture
 def weights_page(host_backend, model_files):
     return {
         "backend": host_backend,

@@ -7,7 +7,7 @@ from treadle.core.jobs import Job
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout
 from treadle.core.lifetimes import releasing
 from treadle.engine.base import BLOCK_ROWS, Engine, Launch, Operands, Program
-from treadle.ops import PUBLIC, Call
+from treadle.ops import PUBLIC, Call, formulas, fused
 from treadle.ops.checks import out_of_range
 from treadle.ops.support import COMPOSED, VIEWS, supported_ops
 from treadle.tensors import host
@@ -38,6 +38,8 @@ __all__ = [
     "Quantized",
     "Tensor",
     "convert",
+    "formulas",
+    "fused",
     "host",
     "out_of_range",
     "releasing",
