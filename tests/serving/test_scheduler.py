@@ -228,6 +228,23 @@ async def test_a_job_that_waits_for_its_own_scheduler_is_refused(gpu, names):
     assert await scheduler.run(where) == "a"
 
 
+async def test_a_plain_job_that_waits_behind_its_own_backends_queue_is_refused(gpu):
+    backend, loop = gpu("a"), anyio.lowlevel.current_token()
+    scheduler, gate = Scheduler([backend]), backend.script.gate("full", nth=1)
+
+    def job():
+        backend.factory.ones(1)
+        with pytest.raises(treadle.DeadlockError):
+            anyio.from_thread.run(within_patience, scheduler.run, where, token=loop)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(backend.run, job)
+        await gate.reached()
+        tasks.start_soon(scheduler.run, where)
+        await anyio.wait_all_tasks_blocked()
+        gate.release()
+
+
 async def test_a_job_may_wait_for_another_scheduler_or_start_a_task_for_its_own(gpu):
     own, other = Scheduler([gpu("a")]), Scheduler([gpu("b")])
     assert await own.run(lambda _: block_on(other.run, where)) == "b"

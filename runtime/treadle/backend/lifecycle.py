@@ -144,6 +144,10 @@ class Backend:
         self._claims.add(_SUCCEEDED)
         self._claims.discard(claim)
 
+    def is_running(self, job: Request) -> bool:
+        """Whether this is the job that all later ones must wait for."""
+        return self._worker.is_running(job)
+
     def _is_own_job(self, job: Request) -> bool:
         return self._worker.is_running(job) or self._loader.is_running(job)
 

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 import anyio
 
+from treadle.backend import Backend
 from treadle.core.jobs import Request, refuse_deadlock
 from treadle.serving.arguments import describe
 from treadle.serving.errors import NothingFitsError, OverloadedError, require_positive
@@ -124,7 +125,12 @@ class Scheduler:
             self._note_if_drained()
 
     def _is_own_job(self, request: Request) -> bool:
-        return request.context.get(_executing) in self._jobs
+        """Whether the scheduler started it, or it holds up the scheduler's only backend."""
+        if request.context.get(_executing) in self._jobs:
+            return True
+        worker, *others = self.workers
+        backend = worker.backend if isinstance(worker, LocalWorker) and not others else None
+        return isinstance(backend, Backend) and backend.is_running(request)
 
     async def _see_through(
         self, job: _Job, fn: Callable[..., Any], args: tuple[Any, ...], retries: int
