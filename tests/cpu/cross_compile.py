@@ -2,44 +2,38 @@
 
 import sys
 
-import anyio
-
 from treadle.cpu import target
 
 target.TARGET = target.Target.named(*sys.argv[1:4])  # Before any kernel module reads it.
 
-from treadle import DataType, QuantType, registry  # noqa: E402
-from treadle.cli import warm  # noqa: E402
-from treadle.cpu import executable, kernels, library, plan, team  # noqa: E402
-from treadle.cpu.kernels.table import LOWERINGS  # noqa: E402
-from treadle.cpu.vector import compiler  # noqa: E402
-from treadle.ops import PUBLIC  # noqa: E402
+from treadle import cli  # noqa: E402
+from treadle.cpu import executable, library, plan, team  # noqa: E402
+from treadle.cpu.vector import Static, compiler  # noqa: E402
+from treadle.cpu.vector.formulas import Compiled  # noqa: E402
 
-compiled, planned, lower = set(), set(), kernels.lower
+covered = set()
+
+
+def traits(kinds):
+    """What can make a variant differ from the others of its kernel."""
+    if formulas := [kind.formula for kind in kinds if isinstance(kind, Compiled)]:
+        inputs, terms, dtype = formulas[0]
+        return [dtype, *inputs, *((term.primitive, inputs[-1].dtype) for term in terms)]
+    return [tuple(kind for kind in kinds if isinstance(kind, Static)), *enumerate(kinds)]
 
 
 def compile_only(kernel, kinds):
-    if (kernel, kinds) not in compiled:
-        assert library._pickled_by_name((kernel, kinds)), f"{kernel} could not be cached"
-        compiled.add((kernel, kinds))
+    """Compiling every variant would take too long, so each must bring a new trait."""
+    assert library._pickled_by_name((kernel, kinds)), f"{kernel} could not be cached"
+    if new := {(kernel, trait) for trait in traits(kinds or ())} - covered:
+        covered.update(new)
         print(compiler.machine().emit_assembly(compiler.optimized(kernel, kinds, kernel.__name__)))
     return 0
 
 
-def noting(call, threads):
-    planned.add(call.op)
-    return lower(call, threads)
-
-
 plan.address_of = team.address_of = compile_only
-executable.Executable.__call__ = team.Team.stop = team.Team.at_exit = lambda *args: None
-kernels.lower = noting
-backend = registry.create("cpu", threads=1)
-anyio.run(backend.initialize)
-warm.call_products(backend, DataType.FLOAT16, map(QuantType.parse, sys.argv[4:]))
-warm.call_attention(backend, DataType.FLOAT16)
-warm.call_the_rest(backend, DataType.FLOAT16)
-backend.weights[sys.argv[4].upper()].dequantize()
-unplanned = {op for op in LOWERINGS.keys() - planned if op in PUBLIC}
-assert not unplanned, unplanned
+library.fill_cache = lambda variants, processes: [compile_only(*each) for each in variants]
+executable.Executable.__call__ = team.Team.start = team.Team.stop = lambda *args: None
+team.Team.at_exit = lambda *args: None
+cli.main(["warm", "--dtypes", "float16", "--quant-types", *sys.argv[4:]])
 print(target.TARGET.isa)

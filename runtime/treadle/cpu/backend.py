@@ -27,6 +27,10 @@ from treadle_interfaces import BackendCapabilities, DataType, Device, DeviceErro
 
 if TYPE_CHECKING:
     from treadle.cpu.team import Team
+    from treadle.warming import Family, Types
+
+_MOST_COMPILERS = 8
+"""Each process that compiles takes some hundreds of megabytes."""
 
 
 class CpuOptions(Options):
@@ -98,6 +102,12 @@ class CpuEngine(Engine):
 
     def warm(self, layout: AnyLayout) -> None:
         self._kernels.warm(layout)
+
+    def precompile(self, families: Sequence[Family], types: Types) -> None:
+        from treadle.cpu import library, variants
+
+        needed = variants.of_families(families, types)
+        library.fill_cache(needed, min(self.threads, _MOST_COMPILERS))
 
     def stored_nbytes(self, layout: QuantLayout | CacheLayout) -> int:
         if isinstance(layout, QuantLayout):

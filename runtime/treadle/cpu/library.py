@@ -10,10 +10,11 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 
@@ -22,6 +23,10 @@ from treadle.cpu import kernel_cache
 from treadle.cpu.compiler_process import CompilerProcess
 from treadle.cpu.vector import compiler
 
+Variant: TypeAlias = tuple[Callable[..., Any], compiler.Kinds]
+"""A kernel, and the kinds of arguments that it is compiled for."""
+
+_CANCEL_POLL_SECONDS = 0.01
 _log = logging.getLogger("treadle.cpu")
 _addresses: dict[tuple[Any, ...], int] = {}
 _compiler_process = CompilerProcess()
@@ -44,7 +49,28 @@ def address_of(kernel: Callable[..., Any], kinds: compiler.Kinds) -> int:
     return address
 
 
-def _object_code(kernel: Callable[..., Any], kinds: compiler.Kinds) -> tuple[str, bytes]:
+def fill_cache(variants: Iterable[Variant], processes: int) -> None:
+    """Compile those that the cache lacks, in several processes side by side."""
+    own = threading.local()
+
+    def fill(variant: Variant) -> None:
+        if not hasattr(own, "process"):
+            own.process = CompilerProcess()
+        _object_code(*variant, own.process)
+
+    pool = ThreadPoolExecutor(processes, "treadle-warm")
+    try:
+        for filled in [pool.submit(fill, variant) for variant in variants]:
+            while wait([filled], _CANCEL_POLL_SECONDS).not_done:
+                current.job.checkpoint()
+            filled.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _object_code(
+    kernel: Callable[..., Any], kinds: compiler.Kinds, process: CompilerProcess | None = None
+) -> tuple[str, bytes]:
     """A symbol that stands for this code alone, and the code that defines it."""
     pickled = _pickled_by_name((kernel, kinds))
     if pickled is None:  # No name tells what it does, so nothing else may share its code.
@@ -56,7 +82,7 @@ def _object_code(kernel: Callable[..., Any], kinds: compiler.Kinds) -> tuple[str
     code = kernel_cache.read(symbol)
     if code is None:
         start = time.perf_counter()
-        code = _compiler_process.compile(symbol, pickled)
+        code = (process or _compiler_process).compile(symbol, pickled)
         if code is not None:
             kernel_cache.write(symbol, code)
         else:

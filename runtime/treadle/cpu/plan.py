@@ -17,7 +17,7 @@ from treadle.core.layout import dense
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.library import address_of
 from treadle.cpu.vector import maximum, minimum, routine
-from treadle.cpu.vector.compiler import MEMBER, encode
+from treadle.cpu.vector.compiler import MEMBER, Kinds, encode
 from treadle.engine.planning import BasePlan, Ref
 from treadle_interfaces import DataType
 
@@ -129,6 +129,10 @@ class Plan(BasePlan):
             chunks -= chunks % self.threads
         return max(1, ceil_div(items, max(1, chunks)))
 
+    def address_of(self, kernel: Callable[..., Any], kinds: Kinds) -> int:
+        """Compiles the kernel if need be."""
+        return address_of(kernel, kinds)
+
     def step(
         self, kernel: Callable[..., Any], chunks: int, *args: Any, faults: Sequence[Explain] = ()
     ) -> Step:
@@ -136,7 +140,7 @@ class Plan(BasePlan):
         cells: list[int] = []
         pointers: list[int] = []
         kinds = tuple([encode(arg, cells, pointers) for arg in args])
-        step = Step(address_of(kernel, kinds), cells, pointers, range(chunks), faults)
+        step = Step(self.address_of(kernel, kinds), cells, pointers, range(chunks), faults)
         self.stages.append([step])
         return step
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle.core.jobs import Job
+from treadle.core.jobs import Job, current
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense
 from treadle.core.process import host_memory
 from treadle.ops import Call
@@ -20,6 +20,7 @@ from treadle.quant.form import Bytes
 from treadle.tensors import dlpack, host
 from treadle.tensors.memory import Block
 from treadle.tensors.tensor import CPU, Quantized, Tensor
+from treadle.warming import Family, Types, usual_calls
 from treadle_interfaces import (
     BackendCapabilities,
     DataType,
@@ -104,6 +105,17 @@ class Engine(ABC):
 
     def begin_composition(self, call: Call, inputs: Operands) -> None:  # noqa: B027
         """A call that `prepare` declined is about to run as other ops, outside any graph."""
+
+    def precompile(self, families: Sequence[Family], types: Types) -> None:
+        """For `treadle warm`: compile what these ops will need. The default tries usual sizes."""
+        supported = self.capabilities().supported_dtypes
+        for family in families:
+            for call in usual_calls(family, types):
+                current.job.checkpoint()
+                layouts = *call.inputs, *call.outputs
+                dtypes = {each.dtype for each in layouts if not isinstance(each, QuantLayout)}
+                if dtypes <= supported and (not call.parts or self.takes(call)):
+                    self.prepare(call)
 
     def begin_replay(self) -> None:  # noqa: B027
         """A graph's launches are about to run."""

@@ -17,9 +17,9 @@ from treadle.cpu.kernels import (
 )
 from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.plan import Plan
-from treadle.ops import PUBLIC, Call
+from treadle.ops import Call
 from treadle.quant import FORMATS
-from treadle_interfaces import DataType
+from treadle.warming.calls.products import plain_products
 
 __all__ = [
     "LOWERINGS",
@@ -52,6 +52,5 @@ def warm(layout: AnyLayout) -> None:
 
 @memoized
 def _warm_products(weight: Layout | QuantLayout) -> None:
-    for tokens in 1, 4, 8, 12, 48, 510:
-        x = dense((tokens, weight.shape[1]), DataType.FLOAT32)
-        lower(PUBLIC["linear"].check(x, weight, None, False), 1)
+    for call in plain_products(weight):
+        lower(call, 1)

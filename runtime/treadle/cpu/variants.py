@@ -1,0 +1,47 @@
+"""Lists the kernels that calls can need, without compiling or running any."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from treadle.cpu import kernels
+from treadle.cpu.library import Variant
+from treadle.cpu.plan import Plan
+from treadle.cpu.vector.compiler import Kinds
+from treadle.engine.planning import has_planner
+from treadle.ops import Call
+from treadle.warming import Choices, Family, Types, explore
+
+
+class _DryPlan(Plan):
+    """Notes its kernels instead of fetching them, so it can never run."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.variants: list[Variant] = []
+
+    def address_of(self, kernel: Callable[..., Any], kinds: Kinds) -> int:
+        self.variants.append((kernel, kinds))
+        return 0
+
+
+def of_call(call: Call, threads: int) -> list[Variant]:
+    if not has_planner(call, kernels.LOWERINGS):
+        return []
+    return _DryPlan(threads).of(call, kernels.LOWERINGS).variants
+
+
+def _needs(family: Family, choose: Choices) -> list[Variant]:
+    # The machine that builds an image seldom has as many cores as those that run it.
+    threads = choose.one_of(16, 1, 2, 3, 7, 64, 251)
+    call = family.call(choose)
+    return of_call(call, threads) if call else []
+
+
+def of_families(families: Iterable[Family], types: Types) -> Iterator[Variant]:
+    """For every size, layout and number of threads. Each comes once, as soon as it is found."""
+    seen: set[Variant] = set()
+    for family in families:
+        new = [each for each in explore(partial(_needs, family), types) if each not in seen]
+        seen.update(new)
+        yield from new

@@ -1,0 +1,51 @@
+"""Every elementwise op, found by its class, and the ops that only copy or fill."""
+
+from functools import partial
+from typing import Any
+
+from treadle.ops import PUBLIC, Call, internal
+from treadle.ops.elementwise import RELATIONS, Elementwise
+from treadle.warming.choices import Choices
+from treadle.warming.families import Check, family
+from treadle_interfaces import DataType
+
+_SETTINGS: dict[str, tuple[Any, ...]] = {
+    "relation": tuple(RELATIONS),
+    "approximate": ("none", "tanh"),
+}
+"""The values of each parameter that is not an operand."""
+
+
+def _elementwise(names: tuple[str, ...], choose: Choices, op: Check) -> Call:
+    shape, dtype = (choose.size(), choose.size()), choose.any_type()
+
+    def operand() -> Any:
+        return choose.one_of(choose.tensor(choose.any_type(dtype), *shape), 2, 0.5, True)
+
+    return op(
+        *(choose.one_of(*_SETTINGS[name]) if name in _SETTINGS else operand() for name in names)
+    )
+
+
+for _op in PUBLIC.values():
+    if isinstance(_op, Elementwise):
+        family(_op)(partial(_elementwise, tuple(_op.signature.parameters)))
+
+
+@family(internal.copy)
+def copy(choose: Choices, op: Check) -> Call:
+    """Inputs may arrive in any dtype, and results leave in any."""
+    inside, outside = choose.any_type(), choose.one_of(*DataType)
+    source, target = choose.one_of((inside, outside), (outside, inside), (outside, outside))
+    return op(choose.tensor(source, choose.size(), choose.size()), target)
+
+
+@family(internal.full)
+def full(choose: Choices, op: Check) -> Call:
+    return op((choose.size(), choose.size()), False, choose.one_of(*DataType))
+
+
+@family("concat", "stack")
+def join(choose: Choices, op: Check) -> Call:
+    dtype, shape = choose.any_type(), (choose.size(), choose.size())
+    return op((choose.tensor(dtype, *shape), choose.tensor(dtype, *shape)), choose.one_of(0, -1))
