@@ -114,7 +114,7 @@ def test_a_function_that_is_defined_again_is_compiled_again():
 PLANNING_ONLY = (
     *("treadle.backend", "treadle.engine", "treadle.graph", "treadle.tensors"),
     *("treadle.core.jobs", "treadle.core.layout", "treadle.core.options", "treadle.core.process"),
-    "treadle.quant.rewiring",
+    *("treadle.quant.rewiring", "treadle.warming"),
 )
 """What these give is used before a kernel runs, or reaches it as an argument."""
 
