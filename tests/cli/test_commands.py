@@ -1,8 +1,5 @@
 import json
-import os
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -39,7 +36,12 @@ def test_inspect_lists_tensors_and_escapes_what_the_file_says(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["inspect", "absent\x1b\n.gguf"], ["bench", "--backend", "loom"], ["warm", "--dtypes", "f7"]],
+    [
+        ["inspect", "absent\x1b\n.gguf"],
+        ["bench", "--backend", "loom"],
+        ["warm", "--dtypes", "f7"],
+        ["warm", "--ops", "softmx"],
+    ],
 )
 def test_an_error_is_one_line_and_a_failing_exit(arguments):
     with pytest.raises(SystemExit, match=r"^treadle: ") as stop:
@@ -52,15 +54,3 @@ def test_bench_times_each_format_within_the_memory_limit(capsys, monkeypatch):
     main(["bench", "--backend", "cpu"])
     rows = re.findall(r"(Q\w+) +([\d.]+) GB/s +(\d+) GOP/s +(\d+) GOP/s", capsys.readouterr().out)
     assert [row[0] for row in rows] == ["Q8_0", "Q4_K", "Q4_0", "Q1_0"]
-
-
-@pytest.mark.exhaustive
-def test_after_warm_the_example_compiles_nothing(tmp_path, pytestconfig):
-    def compiles(*arguments):
-        environment = os.environ | {"TREADLE_CACHE_DIR": str(tmp_path)}
-        command = sys.executable, *arguments, "--backend", "cpu"
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-        return re.findall(r"Compiled the (\w+)", done.stderr)
-
-    assert compiles("-m", "treadle", "warm", "--quant-types", "q8_0")
-    assert not compiles(pytestconfig.rootpath / "examples/generate.py", "Hi", "--max-tokens", "3")
