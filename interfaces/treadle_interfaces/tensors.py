@@ -197,6 +197,19 @@ class TensorFactory(Protocol):
         device: DeviceLike | None = None,
     ) -> TensorLike: ...
 
+    def arange(
+        self,
+        start: float,
+        stop: float | None = None,
+        step: float = 1,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None,
+    ) -> TensorLike:
+        """`start + i * step` in `[start, stop)`, or in `[0, start)` without `stop`.
+
+        The default dtype is int64 if all three are integers, and otherwise float32.
+        """
+
     def zeros_like(
         self, tensor: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
     ) -> TensorLike: ...

@@ -76,6 +76,19 @@ def fused_calls(dtype):
     yield fused.fused_call(fused.ADD_NORM, [x, x, weight], add_norm, (4,))
 
 
+def axis_calls(dtype):
+    x, ids = tensor(dtype, 512, 4096), tensor(I32, 512, 64)
+    for each in x, ids, tensor("bool", 512, 64):
+        yield from (call(op, each) for op in ("min", "argmin", "prod", "any", "all", "argsort"))
+        yield from (call("cumulative_sum", each, axis, True) for axis in (0, 1))
+        yield call("scatter", each, 1, ids, each)
+        yield call("take", each, ids, 0)
+    yield from (call(op, x) for op in ("var", "log_softmax", "sort", "tril"))
+    yield call("argsort", tensor("int64", 8, 4096), descending=True)
+    yield call("take_along_axis", x, ids)
+    yield call("pad", x, (1, 2), "reflect")
+
+
 def attention_calls(dtype, dim):
     kv, table = tensor(dtype, 2, 8, 2048, dim), tensor(I32, 16, 256)
     for queries in 1, 2048:
@@ -179,7 +192,7 @@ def test_attention_uses_tensor_cores(compiled, dtype, dim):
 @exhaustive
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_the_other_ops_compile(compiled, dtype):
-    for each in other_calls(dtype):
+    for each in *other_calls(dtype), *axis_calls(dtype):
         assert compiled(each)
 
 
@@ -197,11 +210,13 @@ def test_a_triton_with_other_hidden_arguments_is_refused(hidden):
 
 def test_these_tests_reach_every_kernel(target):
     weight = quantized((64, 64), QuantType.Q8_0)
-    calls = [*other_calls(F32), *attention_calls(F32, 64)]
+    calls = [*other_calls(F32), *axis_calls(F32), *attention_calls(F32, 64)]
     calls += [call("linear", tensor(F32, 1, 64), w) for w in (weight, tensor(F32, 64, 64))]
     calls += [call("linear", tensor(F32, 8, 4096), tensor(F32, 64, 4096))]
     steps = [step for each in calls for step in kernels.plan_call(each, target).steps]
     modules = (f"{kernels.__name__}.{m.name}" for m in pkgutil.iter_modules(kernels.__path__))
     sources = "".join(inspect.getsource(importlib.import_module(name)) for name in modules)
-    launched = re.findall(r"(?:launch\(|(?:launch_rows|_reduce|_filter)\(plan, )\s*(\w+),", sources)
+    launched = re.findall(
+        r"(?:launch\(|(?:launch_rows|_reduce|_filter|_launch)\(plan, )\s*(\w+),", sources
+    )
     assert set(launched) - {"kernel"} == {step.variant.kernel.__name__ for step in steps}

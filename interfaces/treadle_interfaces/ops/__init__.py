@@ -5,7 +5,9 @@ from typing import Protocol, runtime_checkable
 from treadle_interfaces.ops.attention import AttentionOps
 from treadle_interfaces.ops.choice import ChoiceOps
 from treadle_interfaces.ops.elementwise import ElementwiseOps
+from treadle_interfaces.ops.placing import PlacingOps
 from treadle_interfaces.ops.products import ProductOps
+from treadle_interfaces.ops.reductions import ReductionOps
 from treadle_interfaces.ops.rows import RowOps
 from treadle_interfaces.ops.shapes import ShapeOps
 
@@ -15,7 +17,9 @@ class TensorOps(
     AttentionOps,
     ChoiceOps,
     ElementwiseOps,
+    PlacingOps,
     ProductOps,
+    ReductionOps,
     RowOps,
     ShapeOps,
     Protocol,

@@ -22,11 +22,20 @@ class RowOps(Protocol):
     ) -> tuple[TensorLike, TensorLike]:
         """`rms_norm(x + residual, weight)` and `x + residual`."""
 
-    def sum(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike:
-        """Integers and bools add up to int64."""
+    def log_softmax(self, x: TensorLike, axis: int = -1) -> TensorLike:
+        """The log of `softmax`, without its underflow. A row that is all `-inf` stays so."""
 
-    def mean(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike:
-        """The average along one axis, or of all the elements."""
+    def cumulative_sum(
+        self, x: TensorLike, axis: int | None = None, include_initial: bool = False
+    ) -> TensorLike:
+        """Running sums, after a zero if `include_initial`. Only a vector needs no `axis`."""
 
-    def max(self, x: TensorLike, axis: int | None = None, keepdims: bool = False) -> TensorLike:
-        """The largest value along one axis, or of all the elements."""
+    def sort(
+        self, x: TensorLike, axis: int = -1, descending: bool = False, stable: bool = True
+    ) -> TensorLike:
+        """NaN ranks highest. Equal values keep their order, whatever `stable` says."""
+
+    def argsort(
+        self, x: TensorLike, axis: int = -1, descending: bool = False, stable: bool = True
+    ) -> TensorLike:
+        """The int64 indices of the values that `sort` gives."""

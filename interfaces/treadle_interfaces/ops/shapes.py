@@ -21,3 +21,15 @@ class ShapeOps(Protocol):
 
     def permute(self, x: TensorLike, axes: Sequence[int]) -> TensorLike:
         """A view with the axes in the given order."""
+
+    def broadcast_to(self, x: TensorLike, shape: Sequence[int]) -> TensorLike:
+        """A view that repeats `x` along new leading axes, and along axes of size 1."""
+
+    def flip(self, x: TensorLike, axis: int | Sequence[int] | None = None) -> TensorLike:
+        """A view with these axes reversed, or all of them."""
+
+    def squeeze(self, x: TensorLike, axis: int | Sequence[int]) -> TensorLike:
+        """A view without these axes, which must have size 1."""
+
+    def expand_dims(self, x: TensorLike, axis: int | Sequence[int] = 0) -> TensorLike:
+        """A view with axes of size 1 at these places in the result."""

@@ -108,6 +108,11 @@ def dense(shape: Shape, dtype: DataType) -> Layout:
     return strided(shape, _row_major(shape), dtype)
 
 
+def replaced(values: Shape, axis: int, *new: int) -> Shape:
+    """A shape or strides, with any number of values in place of one axis's."""
+    return (*values[:axis], *new, *values[axis + 1 :])
+
+
 def integers(op: str, name: str, values: Any) -> Shape:
     """One integer or a sequence of them, as a tuple."""
     try:

@@ -20,12 +20,14 @@ class Check:
 
     op: str
     what: str
-    low: int
+    low: int | None
+    """None for an index that may count from the end."""
 
     def error(self, value: int, end: int) -> InvalidArgumentError:
         if self.what in choice.SETTINGS:
             return choice.bad_setting(self.what, value)
-        return checks.out_of_range(self.op, self.what, value, self.low, end)
+        low = -end if self.low is None else self.low
+        return checks.out_of_range(self.op, self.what, value, low, end)
 
 
 class Faults:

@@ -76,7 +76,7 @@ class Plan(BasePlan):
         self.op, self.gpu = op, gpu
         self.steps: list[Step] = []
 
-    def check(self, what: str, low: int = 0) -> tuple[Any, ...]:
+    def check(self, what: str, low: int | None = 0) -> tuple[Any, ...]:
         """The argument with which a kernel calls `within`."""
         return Check(self.op, what, low), Constant(low)
 

@@ -116,6 +116,9 @@ class BasePlan:
     def copy(self, out: Ref, x: Ref) -> None:
         self._planners[FORMULA](self, out, copying(x.layout, out.dtype), [x])
 
+    def fill(self, out: Ref, value: Scalar) -> None:
+        self._planners[FORMULA](self, out, copying(value, out.dtype), [value])
+
     def copied(self, x: Ref, dtype: DataType | None = None) -> Ref:
         self.copy(copy := self.scratch(x.shape, dtype or x.dtype), x)
         return copy

@@ -10,7 +10,9 @@ from treadle.ops import (
     elementwise,
     fused,
     internal,
+    placing,
     products,
+    reductions,
     rows,
     shapes,
 )
@@ -23,7 +25,9 @@ _GROUPS = (
     products,
     elementwise,
     rows,
+    reductions,
     shapes,
+    placing,
     attention,
     choice,
 )

@@ -89,6 +89,22 @@ def axis(value: Any, shape: Shape, extra: int = 0) -> int:
     return axis_index("", value, shape, extra)
 
 
+def axis_or_only(value: Any, shape: Shape) -> int:
+    """An axis that may be left out if there is only one."""
+    if value is None and len(shape) != 1:
+        raise ShapeError(f"axis must be given for shape {shape}. Only a vector needs none")
+    return axis(0 if value is None else value, shape)
+
+
+def axes(value: Any, shape: Shape, extra: int = 0) -> tuple[int, ...]:
+    """One axis or several, counted from the front and in rising order."""
+    given = value if isinstance(value, tuple) else (value,)
+    found = sorted({axis(each, shape, extra) for each in given})
+    if len(found) < len(given):
+        raise ShapeError(f"axis {value} names an axis of shape {shape} twice")
+    return tuple(found)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, int):
         raise DTypeError(f"{name} must be True or False, got {_described(value)}")

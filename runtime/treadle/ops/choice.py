@@ -14,7 +14,7 @@ import numpy as np
 from treadle.core.layout import Layout, dense
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
-from treadle.ops.rows import reduction
+from treadle.ops.reductions import search
 from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, ShapeError
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -45,7 +45,7 @@ def _choices(name: str, x: Any, axes: str) -> int:
 
 @Op
 def argmax(x: Any, axis: Any = -1) -> Call:
-    return reduction(checks.tensor("x", x), axis, False, DataType.INT64, needs_values=True)
+    return search(x, axis, keepdims=False)
 
 
 @Op

@@ -4,9 +4,10 @@ Each function makes the nearest call that has a result, so that the engine check
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
-from treadle.ops import attention, internal, products
+from treadle.ops import attention, internal, placing, products
 from treadle.ops.op import Op
 
 Apply: TypeAlias = Callable[[Op, tuple[Any, ...]], Any]
@@ -30,7 +31,14 @@ def _paged_attention(
         apply(attention.paged_attention, (q, cache, block_table, sequences, positions, None, None))
 
 
+def _gather(op: Op, apply: Apply, x: Any, indices: Any, axis: int) -> None:
+    if indices.size:
+        apply(op, (_zeros(apply, x.shape[axis]), indices.reshape(indices.size), 0))
+
+
 INDEX_CHECKS: dict[str, Callable[..., None]] = {
     "embedding": _embedding,
     "paged_attention": _paged_attention,
+    "take": partial(_gather, placing.take),
+    "take_along_axis": partial(_gather, placing.take_along_axis),
 }

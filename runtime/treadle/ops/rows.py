@@ -1,15 +1,21 @@
-"""Rules for ops that work along one axis. Engines get an axis counted from the front."""
+"""Rules for ops along one axis: softmax, norms, scans and sorts.
+
+Engines get an axis counted from the front.
+"""
 
 from typing import Any
 
-from treadle.core.layout import Layout, dense
+from treadle.core.layout import Layout, dense, replaced
 from treadle.ops import checks
 from treadle.ops.composing import BOUNDS, Composer, Value
 from treadle.ops.op import Call, Op, gives
+from treadle.ops.reductions import accumulated
 from treadle_interfaces import DataType, ShapeError
 
 LOWEST = -3.4028234663852886e38
 """Stands for -inf as a running maximum, so that subtracting it from -inf is not NaN."""
+
+MAX_SORTED = 2**31 - 1
 
 
 @Op
@@ -24,6 +30,20 @@ def _composed_softmax(ops: Composer, x: Value, axis: int) -> Value:
     wide = ops.wide(x)
     weights = ops.exp(wide - ops.at_least(ops.max(wide, axis, True), LOWEST))
     return ops.cast(x.dtype, weights / ops.at_least(ops.sum(weights, axis, True), 1))
+
+
+@Op
+def log_softmax(x: Any, axis: Any = -1) -> Call:
+    checks.floats("x", x)
+    return gives(dense(x.shape, x.dtype), axis=checks.axis(axis, x.shape))
+
+
+@log_softmax.composed(needs=f"exp log sub sum {BOUNDS}")
+def _composed_log_softmax(ops: Composer, x: Value, axis: int) -> Value:
+    wide = ops.wide(x)
+    shifted = wide - ops.at_least(ops.max(wide, axis, True), LOWEST)
+    mass = ops.at_least(ops.sum(ops.exp(shifted), axis, True), 1)
+    return ops.cast(x.dtype, shifted - ops.log(mass))
 
 
 def _normalized(x: Any, **parameters: Any) -> Layout:
@@ -80,34 +100,27 @@ def _composed_add_rms_norm(
     return ops.rms_norm(total, weight, eps), total
 
 
-def reduction(x: Layout, axis: Any, keepdims: Any, dtype: DataType, needs_values: bool) -> Call:
-    axis = None if axis is None else checks.axis(axis, x.shape)
-    if needs_values and not (x.size if axis is None else x.shape[axis]):
-        raise ShapeError(f"there is no value to choose along axis {axis} of shape {x.shape}")
-    kept = checks.flag("keepdims", keepdims)
-    reduced = [axis in (None, at) for at in range(x.ndim)]
-    sizes = zip(x.shape, reduced, strict=True)
-    shape = tuple(1 if gone else size for size, gone in sizes if kept or not gone)
-    return gives(dense(shape, dtype), axis=axis, keepdims=kept)
+@Op
+def cumulative_sum(x: Any, axis: Any = None, include_initial: Any = False) -> Call:
+    axis = checks.axis_or_only(axis, checks.tensor("x", x).shape)
+    initial = checks.flag("include_initial", include_initial)
+    shape = replaced(x.shape, axis, x.shape[axis] + initial)
+    return gives(dense(shape, accumulated(x)), axis=axis, include_initial=initial)
+
+
+def _sorting(x: Layout, axis: Any, descending: Any, stable: Any, dtype: DataType) -> Call:
+    axis = checks.axis(axis, x.shape)
+    if x.shape[axis] > MAX_SORTED:
+        raise ShapeError(f"axis {axis} of {x.shape} is longer than {MAX_SORTED}")
+    descending, stable = checks.flag("descending", descending), checks.flag("stable", stable)
+    return gives(dense(x.shape, dtype), axis=axis, descending=descending, stable=stable)
 
 
 @Op
-def sum(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    dtype = x.dtype if checks.tensor("x", x).dtype.is_float else DataType.INT64
-    return reduction(x, axis, keepdims, dtype, needs_values=False)
+def sort(x: Any, axis: Any = -1, descending: Any = False, stable: Any = True) -> Call:
+    return _sorting(checks.tensor("x", x), axis, descending, stable, x.dtype)
 
 
 @Op
-def mean(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    return reduction(checks.floats("x", x), axis, keepdims, x.dtype, needs_values=False)
-
-
-@mean.composed(needs="sum div")
-def _composed_mean(ops: Composer, x: Value, axis: int | None, keepdims: bool) -> Value:
-    count = x.size if axis is None else x.shape[axis]
-    return ops.cast(x.dtype, ops.sum(ops.wide(x), axis, keepdims) / count)
-
-
-@Op
-def max(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    return reduction(checks.tensor("x", x), axis, keepdims, x.dtype, needs_values=True)
+def argsort(x: Any, axis: Any = -1, descending: Any = False, stable: Any = True) -> Call:
+    return _sorting(checks.tensor("x", x), axis, descending, stable, DataType.INT64)

@@ -1,9 +1,9 @@
-"""Rules for ops that join, split and reorder."""
+"""Rules for ops that join tensors, and for those that give views."""
 
 from itertools import accumulate
 from typing import Any
 
-from treadle.core.layout import Layout, dense, integers
+from treadle.core.layout import Layout, dense, indexed, integers
 from treadle.ops import checks
 from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, ViewOp, gives
@@ -74,3 +74,37 @@ def permute(x: Any, axes: Any) -> Call:
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"axes {axes} must name each axis of shape {x.shape} once")
     return Call(views=((x.permuted(order), 0),))
+
+
+@ViewOp
+def broadcast_to(x: Any, shape: Any) -> Call:
+    shape = dense(integers("", "shape", shape), checks.tensor("x", x).dtype).shape
+    if checks.broadcast(x.shape, shape) != shape:
+        raise ShapeError(f"shape {x.shape} does not broadcast to {shape}")
+    return Call(views=((x.broadcast(shape), 0),))
+
+
+@ViewOp
+def flip(x: Any, axis: Any = None) -> Call:
+    checks.tensor("x", x)
+    flipped = range(x.ndim) if axis is None else checks.axes(axis, x.shape)
+    steps = [-1 if at in flipped else 1 for at in range(x.ndim)]
+    return Call(views=(indexed(x, tuple(slice(None, None, step) for step in steps)),))
+
+
+@ViewOp
+def squeeze(x: Any, axis: Any) -> Call:
+    removed = checks.axes(axis, checks.tensor("x", x).shape)
+    for at in removed:
+        if x.shape[at] != 1:
+            raise ShapeError(f"axis {at} of shape {x.shape} must have size 1")
+    index = tuple(0 if at in removed else slice(None) for at in range(x.ndim))
+    return Call(views=(indexed(x, index),))
+
+
+@ViewOp
+def expand_dims(x: Any, axis: Any = 0) -> Call:
+    count = len(axis) if isinstance(axis, tuple) else 1
+    added = checks.axes(axis, checks.tensor("x", x).shape, extra=count)
+    index = tuple(None if at in added else slice(None) for at in range(x.ndim + count))
+    return Call(views=(indexed(x, index),))

@@ -13,6 +13,7 @@ pytest.register_assert_rewrite(
         f"{__name__}.{name}"
         for name in (
             "attention",
+            "axes",
             "claims",
             "graphs",
             "lifecycle",
@@ -25,6 +26,7 @@ pytest.register_assert_rewrite(
 )
 
 from treadle_testkit.conformance.attention import AttentionTests  # noqa: E402
+from treadle_testkit.conformance.axes import AxisTests  # noqa: E402
 from treadle_testkit.conformance.claims import ClaimTests  # noqa: E402
 from treadle_testkit.conformance.graphs import GraphTests  # noqa: E402
 from treadle_testkit.conformance.lifecycle import LifecycleTests  # noqa: E402
@@ -37,6 +39,7 @@ __all__ = ["BackendConformance"]
 
 
 class BackendConformance(
+    AxisTests,
     ClaimTests,
     MemoryTests,
     GraphTests,

@@ -22,6 +22,8 @@ from treadle_testkit.conformance.records import RECORDS
 from treadle_testkit.conformance.samples import Arguments, Draw
 from treadle_testkit.helpers import assert_close, wait_for
 
+_INDEXING = "take", "take_along_axis", "scatter"
+
 each_op = pytest.mark.parametrize("record", RECORDS.values(), ids=list(RECORDS))
 each_known_value = pytest.mark.parametrize(
     ("record", "known"),
@@ -63,6 +65,11 @@ def _faults(
     if op == "embedding":
         wrong = [[[0, id]] for id in (-1, 3, 999999, -(2**31))]
         return partial(ops.embedding, factory.ones((3, 0 if empty else 8))), [[0, 2]], wrong
+    if op in _INDEXING:
+        x, outside = factory.ones((0 if empty else 1, 3)), [[[[0, at]]] for at in (3, -4, -(2**31))]
+        if op == "scatter":
+            return lambda index: ops.scatter(x, 1, index, 2.0), [[[0, -3]]], outside
+        return partial(getattr(ops, op), x, axis=1), [[[0, -3]]], outside
     if op == "sample":
         draw = partial(ops.sample, factory.ones((1, 3)), 0, 0, 0.0, 0, 1.0, 2.0)
         return draw, [[[0, -1]]], [[[[0, id]]] for id in (3, -2, 999999)]
@@ -150,7 +157,9 @@ class ValueTests(Suite):
                 RECORDS[name].run(backend, **place(backend, args))
 
     @pytest.mark.parametrize("mode", ["eager", "replay"])
-    @pytest.mark.parametrize("op", ["embedding", "write_kv", "paged_attention", "sample"])
+    @pytest.mark.parametrize(
+        "op", ["embedding", "write_kv", "paged_attention", "sample", *_INDEXING]
+    )
     def test_an_index_out_of_range_fails_that_call_alone(
         self, backend: ComputeBackend, op: str, mode: str
     ) -> None:
@@ -173,7 +182,7 @@ class ValueTests(Suite):
             assert run(fine) == expected
         assert backend.status().is_ready
 
-    @pytest.mark.parametrize("op", ["embedding", "paged_attention"])
+    @pytest.mark.parametrize("op", ["embedding", "paged_attention", "take", "take_along_axis"])
     def test_indices_are_checked_even_where_the_result_is_empty(
         self, backend: ComputeBackend, op: str
     ) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from treadle_testkit.arrays import Array, Kernels
+from treadle_testkit.kernels.reductions import mean, widest
 
 
 def softmax(x: Array, axis: int = -1) -> Any:
@@ -12,12 +13,25 @@ def softmax(x: Array, axis: int = -1) -> Any:
     return weights / np.maximum(weights.sum(axis, keepdims=True), 1)
 
 
-def total(x: Array, axis: int | None, keepdims: bool) -> Any:
-    return x.sum(axis, np.float64 if x.dtype.kind == "f" else np.int64, keepdims=keepdims)
+def log_softmax(x: Array, axis: int) -> Any:
+    shifted = x - x.max(axis, keepdims=True, initial=np.finfo(x.dtype).min)
+    return shifted - np.log(np.maximum(np.exp(shifted).sum(axis, keepdims=True), 1))
 
 
-def mean(x: Array, axis: int | None, keepdims: bool) -> Any:
-    return total(x, axis, keepdims) / (x.size if axis is None else x.shape[axis])
+def cumulative_sum(x: Array, axis: int, include_initial: bool) -> Any:
+    sums = x.cumsum(axis, widest(x))
+    return np.insert(sums, 0, 0, axis) if include_initial else sums
+
+
+def argsort(x: Array, axis: int, descending: bool, stable: bool) -> Any:
+    if not descending:
+        return x.argsort(axis, kind="stable")
+    backwards = np.flip(x, axis).argsort(axis, kind="stable")
+    return x.shape[axis] - 1 - np.flip(backwards, axis)
+
+
+def sort(x: Array, axis: int, descending: bool, stable: bool) -> Any:
+    return np.take_along_axis(x, argsort(x, axis, descending, stable), axis)
 
 
 def rms_norm(x: Array, weight: Array, eps: float) -> Any:
@@ -37,7 +51,8 @@ KERNELS: Kernels = {
     "layer_norm": layer_norm,
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
-    "mean": mean,
-    "sum": total,
-    "max": lambda x, axis, keepdims: x.max(axis, keepdims=keepdims),
+    "log_softmax": log_softmax,
+    "cumulative_sum": cumulative_sum,
+    "sort": sort,
+    "argsort": argsort,
 }

@@ -9,11 +9,14 @@ from treadle.cpu.kernels import (
     choice,
     elementwise,
     fused,
+    indexing,
     lookup,
     products,
     repack,
     rope,
     rows,
+    scans,
+    sorting,
 )
 from treadle.cpu.kernels.table import LOWERINGS
 from treadle.cpu.plan import Plan
@@ -28,12 +31,15 @@ __all__ = [
     "choice",
     "elementwise",
     "fused",
+    "indexing",
     "lookup",
     "lower",
     "products",
     "repack",
     "rope",
     "rows",
+    "scans",
+    "sorting",
     "warm",
 ]
 

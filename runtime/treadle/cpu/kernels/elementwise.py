@@ -59,7 +59,7 @@ class Axis(NamedTuple):
 
 
 @routine
-def _block(blocks: Blocks, item: int) -> tuple[int, int, int, int, int]:
+def block_of(blocks: Blocks, item: int) -> tuple[int, int, int, int, int]:
     """Its matrix, its top left corner and its size."""
     matrix, block = (0, item) if item < blocks.total else divmod(item, blocks.total)
     down, along = (0, block) if block < blocks.across else divmod(block, blocks.across)
@@ -87,7 +87,7 @@ def apply_formula(
     starts, outers = stack("int64", formula.operands), strides + formula.operands * STRIDES
     item, stop = chunk * split.each, minimum((chunk + 1) * split.each, split.items)
     while item < stop:
-        matrix, top, left, height, width = _block(blocks, item)
+        matrix, top, left, height, width = block_of(blocks, item)
         item += 1
         while joins and item < stop and left + width < blocks.columns:
             width = minimum(width + blocks.width, blocks.columns - left)
@@ -103,7 +103,7 @@ def apply_formula(
 
 def transpose_blocks(chunk: int, split: Split, blocks: Blocks, out: Plane, x: Plane) -> None:
     for item in part(split, chunk):
-        matrix, top, left, height, width = _block(blocks, item)
+        matrix, top, left, height, width = block_of(blocks, item)
         source, target = corner(x, matrix, top, left), corner(out, matrix, top, left)
         transpose_block(source, x.column, target, out.row, height, width)
 

@@ -1,4 +1,7 @@
-"""Sums, maxima and their positions. Each result is one thread's work, in one fixed order."""
+"""Reductions. Each result is one thread's work, in one fixed order.
+
+A minimum is a maximum under another `key`: `reversing` in place of `unchanged`.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -34,7 +37,9 @@ from treadle.cpu.vector import (
     lowest_bit,
     maximum,
     minimum,
+    pointer_to,
     primitive,
+    product,
     routine,
     splat,
     stack,
@@ -46,19 +51,33 @@ from treadle.cpu.vector import (
     where,
     zeros,
 )
+from treadle.engine.axes import with_one_axis
 from treadle.engine.planning import Ref
+from treadle.ops.reductions import Axes
 from treadle_interfaces import DataType
 
 UNROLL = 4
 STRETCH = UNROLL * LANES
 _COLUMNS_AT_ONCE = 512
 _SQUARE = LANES * LANES
+_ACCUMULATING = "sum", "mean", "prod"
 
 
 @primitive
 def widest(x: Tile) -> Tile:
     """In the widest kind, where sums neither overflow nor drift."""
     return x.to("float64" if x.is_float else "int64")
+
+
+@primitive
+def unchanged(x: Any) -> Any:
+    return x
+
+
+@primitive
+def reversing(x: Any) -> Any:
+    """It reverses the order of values, never overflows, and is its own inverse."""
+    return -x if x.is_float else ~x
 
 
 @routine
@@ -74,31 +93,53 @@ def row_sum(x: Pointer, n: int) -> Any:
 
 
 @routine
-def row_peak(x: Pointer, n: int) -> Any:
-    """The largest of at least one value, and whether any is NaN, which then spoils the former."""
+def _row_product(x: Pointer, n: int) -> Any:
     whole = n - n % STRETCH
-    rest = splat(x[0])
+    rest = widest(load(x, 0)) + 1
+    products = rest + zeros("int32", 1, UNROLL)
+    for i in range(0, whole, STRETCH):
+        products *= widest(load_row(x + i, UNROLL))
+    for i in range(whole, n, LANES):
+        rest *= where(first_lanes(n - i), widest(load(x + i, n - i)), 1)
+    return product(products) * product(rest)
+
+
+@routine
+def _largest_key(x: Pointer, n: int, key: Any) -> Any:
+    """Of at least one value, and whether any is NaN, which then spoils the former."""
+    whole = n - n % STRETCH
+    rest = key(splat(x[0]))
     peaks, nans = rest + zeros("int32", 1, UNROLL), 0
     for i in range(0, whole, STRETCH):
-        values = load_row(x + i, UNROLL)
+        values = key(load_row(x + i, UNROLL))
         peaks = maximum(peaks, values)
         nans += how_many(values != values)
     for i in range(whole, n, LANES):
-        value = where(first_lanes(n - i), load(x + i, n - i), rest)
+        value = where(first_lanes(n - i), key(load(x + i, n - i)), rest)
         rest = maximum(rest, value)
         nans += how_many(value != value)
     return maximum(largest(peaks), largest(rest)), nans > 0
 
 
 @routine
-def position_of_largest(x: Pointer, n: int) -> Any:
-    peak, has_nan = row_peak(x, n)
+def _position_of_largest_key(x: Pointer, n: int, key: Any) -> Any:
+    peak, has_nan = _largest_key(x, n, key)
     for i in range(0, n, LANES):
-        value = load(x + i, n - i)
+        value = key(load(x + i, n - i))
         lanes = true_lanes(((value != value) if has_nan else (value == peak)) & first_lanes(n - i))
         if lanes:
             return i + lowest_bit(lanes)
     return 0  # Only if another thread is writing the row.
+
+
+@routine
+def row_peak(x: Pointer, n: int) -> Any:
+    return _largest_key(x, n, unchanged)
+
+
+@routine
+def position_of_largest(x: Pointer, n: int) -> Any:
+    return _position_of_largest_key(x, n, unchanged)
 
 
 def sum_rows(chunk: int, split: Split, n: int, x: Rows, divisor: Any, out: Pointer) -> None:
@@ -109,45 +150,89 @@ def sum_rows(chunk: int, split: Split, n: int, x: Rows, divisor: Any, out: Point
             out[row] = row_sum(row_of(x, row), n) / divisor
 
 
-def max_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
+def product_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
+    for row in part(split, chunk):
+        out[row] = _row_product(row_of(x, row), n)
+
+
+def extreme_rows(chunk: int, split: Split, n: int, x: Rows, key: Any, out: Pointer) -> None:
     for row in part(split, chunk):
         source = row_of(x, row)
-        peak, has_nan = row_peak(source, n)
-        out[row] = source[position_of_largest(source, n)] if has_nan else peak + 0  # Not -0.
+        peak, has_nan = _largest_key(source, n, key)
+        if has_nan:
+            out[row] = source[_position_of_largest_key(source, n, key)]
+        else:
+            out[row] = key(peak) + 0  # Not -0.
 
 
-def argmax_rows(chunk: int, split: Split, n: int, x: Rows, out: Pointer) -> None:
+def position_rows(chunk: int, split: Split, n: int, x: Rows, key: Any, out: Pointer) -> None:
     for row in part(split, chunk):
-        out[row] = position_of_largest(row_of(x, row), n)
+        out[row] = _position_of_largest_key(row_of(x, row), n, key)
 
 
-def first_true_rows(chunk: int, split: Split, n: int, x: Rows, finds: int, out: Pointer) -> None:
-    """The largest bool, or if it `finds`, the position. Either is known at the first True."""
+@routine
+def _first_flag(flags: Pointer, n: int, sought: int) -> Any:
+    """The position of the first bool that equals `sought`, or `n`."""
+    start, four_others = 0, 0 if sought else 0x01010101
+    while start + 4 * STRETCH <= n:
+        if how_many(load_row(pointer_to("int32", flags + start), UNROLL) != four_others):
+            break
+        start += 4 * STRETCH
+    for i in range(start, n, LANES):
+        found = minimum(load(flags + i, n - i), 1) == sought
+        lanes = true_lanes(found & first_lanes(n - i))
+        if lanes:
+            return i + lowest_bit(lanes)
+    return n
+
+
+def flag_rows(
+    chunk: int, split: Split, n: int, x: Rows, sought: int, finds: int, out: Pointer
+) -> None:
+    """The extreme bool, or if it `finds`, the position. Either is known at the first `sought`."""
     for row in part(split, chunk):
-        source, start, out[row] = row_of(x, row), 0, 0
-        while start + STRETCH <= n and how_many(load_row(source + start, UNROLL) != 0) == 0:
-            start += STRETCH
-        for i in range(start, n, LANES):
-            lanes = true_lanes(load(source + i, n - i) != 0)
-            if lanes:
-                out[row] = i + lowest_bit(lanes) if finds else 1
-                break
+        position = _first_flag(row_of(x, row), n, sought)
+        if position < n:
+            out[row] = position if finds else sought
+        else:
+            out[row] = 0 if finds else 1 - sought
 
 
 @dataclass(frozen=True)
-class Columns(Static):
-    """A reduction with one lane for each result, for axes whose elements lie apart."""
-
+class Reduction(Static):
     op: str
     wide: str
+    """The kind in which it keeps results so far."""
 
     @property
-    def adds(self) -> bool:
-        return self.op in ("sum", "mean")
+    def accumulates(self) -> bool:
+        return self.op in _ACCUMULATING
+
+    @property
+    def multiplies(self) -> bool:
+        return self.op == "prod"
 
     @property
     def finds(self) -> bool:
-        return self.op == "argmax"
+        return self.op in ("argmax", "argmin")
+
+    @property
+    def seeks_least(self) -> bool:
+        return self.op in ("min", "argmin")
+
+
+@primitive
+def _beats(how: Reduction, value: Tile, so_far: Tile) -> Tile:
+    """NaN beats every number, and nothing beats NaN."""
+    no_better = value >= so_far if how.seeks_least else value <= so_far
+    return ~no_better & (so_far == so_far)
+
+
+@primitive
+def _combined(how: Reduction, so_far: Tile, value: Tile) -> Tile:
+    if how.accumulates:
+        return so_far * value if how.multiplies else so_far + value
+    return where(_beats(how, value, so_far), value, so_far)
 
 
 def reduce_columns(
@@ -155,11 +240,12 @@ def reduce_columns(
     split: Split,
     n: int,
     x: Plane,
-    how: Columns,
+    how: Reduction,
     columns: int,
     divisor: Any,
     out: Pointer,
 ) -> None:
+    """With one lane for each result, for axes whose elements lie apart."""
     results, places = stack(how.wide, _COLUMNS_AT_ONCE), stack("int64", _COLUMNS_AT_ONCE)
     across = (columns + _COLUMNS_AT_ONCE - 1) // _COLUMNS_AT_ONCE
     for item in part(split, chunk):
@@ -174,14 +260,16 @@ def reduce_columns(
                     how.wide, gather(source + (row * x.row + i * x.column), x.column, width - i)
                 )
                 so_far = load(results + i)
-                better = ~(value <= so_far) & (so_far == so_far)
-                store(results + i, so_far + value if how.adds else where(better, value, so_far))
+                better = _beats(how, value, so_far)
+                store(results + i, _combined(how, so_far, value))
                 if how.finds and how_many(better) > 0:
                     store(places + i, where(better, row, load(places + i)))
         for i in range(0, width, LANES):
             target = out + (matrix * columns + left + i)
             if how.finds:
                 store(target, load(places + i), width - i)
+            elif how.multiplies:
+                store(target, load(results + i), width - i)
             elif divisor is None:
                 store(target, load(results + i) + 0, width - i)
             else:
@@ -210,35 +298,54 @@ def over_rows(plan: Plan, kernel: Any, cost: float, x: Ref, *args: Any) -> None:
     plan.over(kernel, prod(x.shape[:-1]), 15 + cost * n, n, as_rows(plan, x), *args)
 
 
-def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: int | None, **_: object) -> None:
+def _by_columns(plan: Plan, how: Reduction, out: Ref, x: Ref, divisor: float | None) -> None:
+    *outer, n = x.shape
+    *axes, (columns, (step,)) = merged_axes(x.shape[:-1], [x.strides[:-1]]) or [(1, (1,))]
+    source = plane(plan, x, [(size, stride) for size, (stride,) in axes], x.strides[-1], step)
+    if x.strides[-1] == 1 and n >= LANES and not how.multiplies:
+        items = prod(outer) // columns * ceil_div(columns, LANES)
+        plan.over(sum_turned_columns, items, 30 + n, n, source, columns, divisor or 1.0, out)
+        return
+    items = prod(outer) // columns * ceil_div(columns, _COLUMNS_AT_ONCE)
+    cost = 30 + n * (2 + min(columns, _COLUMNS_AT_ONCE) * (0.1 if step == 1 else 0.5))
+    plan.over(reduce_columns, items, cost, n, source, how, columns, divisor, out)
+
+
+def _by_rows(plan: Plan, how: Reduction, out: Ref, x: Ref, divisor: float | None) -> None:
+    if how.multiplies:
+        over_rows(plan, product_rows, 0.1, x, out)
+    elif how.accumulates:
+        over_rows(plan, sum_rows, 0.08, x, divisor, out)
+    elif x.dtype is DataType.BOOL:
+        over_rows(plan, flag_rows, 0.02, x, not how.seeks_least, how.finds, out)
+    else:
+        key = reversing if how.seeks_least else unchanged
+        over_rows(plan, position_rows if how.finds else extreme_rows, 0.06, x, key, out)
+
+
+def _wide_kind(op: str, dtype: DataType) -> str:
+    if op in _ACCUMULATING:
+        return "float64" if dtype.is_float else "int64"
+    if dtype.is_float:
+        return "float32"
+    return "int64" if dtype in (DataType.INT64, DataType.UINT32) else "int32"
+
+
+def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: Axes, **_: object) -> None:
+    how = Reduction(op, _wide_kind(op, x.dtype))
     # The two kernels add floats in different orders, so there the shape decides, not the strides.
-    orderly = op in ("sum", "mean") and x.dtype.is_float
+    orderly = how.accumulates and x.dtype.is_float
     if axis is None:
-        if op != "argmax" and not orderly:
+        if not how.finds and not orderly:
             x = x.permuted(x.layout.memory_order())
         x, axis = contiguous(plan, x).shaped(x.layout.size), 0
+    x, axis = with_one_axis(plan, x, axis)
     apart = prod(x.shape[axis + 1 :]) > 1 if orderly else x.strides[axis] != 1
     x = x.axis_last(axis)
     *outer, n = x.shape
-    divisor = float(n) if op == "mean" else None
-    if n and (n < LANES or (outer and apart)):
-        *axes, (columns, (step,)) = merged_axes(x.shape[:-1], [x.strides[:-1]]) or [(1, (1,))]
-        source = plane(plan, x, [(size, stride) for size, (stride,) in axes], x.strides[-1], step)
-        wide = ("float64" if op in ("sum", "mean") else "float32") if x.dtype.is_float else "int64"
-        if x.strides[-1] == 1 and n >= LANES:
-            items = prod(outer) // columns * ceil_div(columns, LANES)
-            plan.over(sum_turned_columns, items, 30 + n, n, source, columns, divisor or 1.0, out)
-            return
-        items = prod(outer) // columns * ceil_div(columns, _COLUMNS_AT_ONCE)
-        cost = 30 + n * (2 + min(columns, _COLUMNS_AT_ONCE) * (0.1 if step == 1 else 0.5))
-        plan.over(reduce_columns, items, cost, n, source, Columns(op, wide), columns, divisor, out)
-    elif op in ("sum", "mean"):
-        over_rows(plan, sum_rows, 0.08, x, divisor, out)
-    elif x.dtype is DataType.BOOL:
-        over_rows(plan, first_true_rows, 0.02, x, op == "argmax", out)
-    else:
-        over_rows(plan, max_rows if op == "max" else argmax_rows, 0.06, x, out)
+    planner = _by_columns if n and (n < LANES or (outer and apart)) else _by_rows
+    planner(plan, how, out, x, float(n) if op == "mean" else None)
 
 
-for _op in "sum", "mean", "max", "argmax":
+for _op in *_ACCUMULATING, "max", "min", "argmax", "argmin":
     lowers(_op)(partial(_reduce, _op))

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from treadle.engine.axes import TRUTH_TESTS
+from treadle.engine.placing import PLACING
 from treadle.engine.planning import BY_COPYING
 
 F = TypeVar("F", bound=Callable[..., None])
 
-LOWERINGS: dict[str, Callable[..., None]] = {**BY_COPYING}
+LOWERINGS: dict[str, Callable[..., None]] = {**BY_COPYING, **PLACING, **TRUTH_TESTS}
 
 
 def lowers(op: str) -> Callable[[F], F]:

@@ -87,10 +87,14 @@ def saturated(pointer: Pointer, x: Tile) -> Any:
 
 
 @primitive
+def lane_numbers() -> Tile:
+    return Tile("int32", [[constant(ir.VectorType(I32, LANES), range(LANES))]])
+
+
+@primitive
 def first_lanes(count: int) -> Any:
     """True in the first `count` lanes."""
-    lanes = Tile("int32", [[constant(ir.VectorType(I32, LANES), range(LANES))]])
-    return lanes < maximum(minimum(count, LANES), 0)
+    return lane_numbers() < maximum(minimum(count, LANES), 0)
 
 
 @primitive
@@ -142,6 +146,11 @@ def _reduce(tile: Tile, fn: Callable[[Tile, Tile], Tile]) -> Tile:
 @primitive
 def total(tile: Tile) -> Any:
     return _reduce(tile, operator.add)
+
+
+@primitive
+def product(tile: Tile) -> Any:
+    return _reduce(tile, operator.mul)
 
 
 @primitive

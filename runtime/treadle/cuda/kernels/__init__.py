@@ -3,14 +3,23 @@
 from collections.abc import Callable
 
 from treadle.cuda.driver import Gpu
-from treadle.cuda.kernels import attention, choice, elementwise, paged, products, rows
+from treadle.cuda.kernels import (
+    attention,
+    choice,
+    elementwise,
+    indexing,
+    paged,
+    products,
+    rows,
+    sorting,
+)
 from treadle.cuda.plan import Plan
 from treadle.engine.planning import BY_COPYING
 from treadle.ops import Call
 
 PLANNERS: dict[str, Callable[..., None]] = {
     op: planner
-    for module in (attention, choice, elementwise, paged, products, rows)
+    for module in (attention, choice, elementwise, indexing, paged, products, rows, sorting)
     for op, planner in module.PLANNERS.items()
 } | {**BY_COPYING}
 

@@ -1,7 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
-"""Softmax, norms and reductions. A program takes `ROWS` rows, `BLOCK` columns at a time."""
+"""Softmax, norms, reductions and scans. A program takes `ROWS` rows, `BLOCK` columns at a time."""
 
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -9,10 +10,14 @@ import triton
 import triton.language as tl
 
 from treadle.core.sizes import aligned, ceil_div
+from treadle.cuda.kernels import elementwise
 from treadle.cuda.kernels.access import INFINITY, load, share, store, unravel
 from treadle.cuda.plan import Plan, flatten, power_of_two, scalar, varying
+from treadle.engine.axes import TRUTH_TESTS, after_initial, with_one_axis
 from treadle.engine.planning import Ref
 from treadle.ops import Call, fused
+from treadle.ops.formulas import Expression, Input, formula_of
+from treadle.ops.reductions import Axes, degrees_of_freedom
 from treadle_interfaces import DataType
 
 _LONG_ROW = 1 << 15
@@ -54,7 +59,9 @@ def normalized(values, total):
 
 
 @triton.jit
-def softmax_rows(out, x, sizes, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def softmax_rows(
+    out, x, sizes, rows, length, LOG: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+):
     row, live = own_rows(sizes, rows, ROWS)
     peak = tl.full((ROWS, 1), -INFINITY, tl.float32)
     total = tl.zeros((ROWS, 1), tl.float32)
@@ -66,7 +73,11 @@ def softmax_rows(out, x, sizes, rows, length, ROWS: tl.constexpr, BLOCK: tl.cons
         total = total * tl.exp(earlier - base) + row_sum(tl.exp(value - base))
     for start in range(0, length, BLOCK):
         index, mask = columns(row, live, start, length, BLOCK)
-        store(out, index, normalized(tl.exp(load(x, index, mask) - finite_base(peak)), total), mask)
+        shifted = load(x, index, mask) - finite_base(peak)
+        if LOG:
+            store(out, index, shifted - tl.log(tl.where(total == 0, 1.0, total)), mask)
+        else:
+            store(out, index, normalized(tl.exp(shifted), total), mask)
 
 
 @triton.jit
@@ -143,6 +154,37 @@ def sum_rows(out, x, divisor, sizes, rows, length, span, ROWS: tl.constexpr, BLO
 
 
 @triton.jit
+def _times(a, b):
+    return a * b
+
+
+@triton.jit
+def product_rows(out, x, sizes, rows, length, span, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """In float64, where a partial product seldom overflows if the whole one does not."""
+    row, live = own_rows(sizes, rows, ROWS)
+    part, first, end = own_part(length, span)
+    wide: tl.constexpr = tl.float64 if x.data.dtype.element_ty.is_floating() else tl.int64
+    products = tl.full((ROWS, BLOCK), 1, wide)
+    for start in range(first, end, BLOCK):
+        index, mask = columns(row, live, start, end, BLOCK)
+        products *= tl.where(mask, load(x, index, mask).to(wide), 1)
+    store(out, row + (part,), tl.reduce(products, 1, _times, keep_dims=True), live)
+
+
+@triton.jit
+def scan_rows(out, x, sizes, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Running sums. Floats add in float64, so that a long row does not drift."""
+    row, live = own_rows(sizes, rows, ROWS)
+    wide: tl.constexpr = tl.float64 if x.data.dtype.element_ty.is_floating() else tl.int64
+    so_far = tl.zeros((ROWS, 1), wide)
+    for start in range(0, length, BLOCK):
+        index, mask = columns(row, live, start, length, BLOCK)
+        value = load(x, index, mask).to(wide)
+        store(out, index, so_far + tl.cumsum(value, 1), mask)
+        so_far += row_sum(value)
+
+
+@triton.jit
 def rank(x):
     """Integers in the order of the values, with NaN highest and the two zeros equal."""
     if x.dtype.is_floating():
@@ -152,17 +194,34 @@ def rank(x):
 
 
 @triton.jit
+def _merit(x, LEAST: tl.constexpr):
+    """The `rank` of a value, or one in the opposite order. NaN is highest in both."""
+    if LEAST:
+        x = x * -1.0 if x.dtype.is_floating() else ~x
+    return rank(x)
+
+
+@triton.jit
 def best_of_rows(
-    out, x, sizes, rows, length, span, INDEX: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr
+    out,
+    x,
+    sizes,
+    rows,
+    length,
+    span,
+    LEAST: tl.constexpr,
+    INDEX: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
-    """The first of the largest values, or its `INDEX`."""
+    """The first of the largest or `LEAST` values, or its `INDEX`."""
     row, live = own_rows(sizes, rows, ROWS)
     part, first, end = own_part(length, span)
     places = tl.zeros((ROWS, BLOCK), length.dtype) + first
-    ranks = tl.broadcast_to(rank(load(x, row + (first,), live)), (ROWS, BLOCK))
+    ranks = tl.broadcast_to(_merit(load(x, row + (first,), live), LEAST), (ROWS, BLOCK))
     for start in range(first, end, BLOCK):
         index, mask = columns(row, live, start, end, BLOCK)
-        found = rank(load(x, index, mask))
+        found = _merit(load(x, index, mask), LEAST)
         better = mask & (found > ranks)
         ranks, places = tl.where(better, found, ranks), tl.where(better, index[-1], places)
     best = tl.min(tl.where(ranks == row_max(ranks), places, length), 1, keep_dims=True)
@@ -195,8 +254,8 @@ def launch_rows(
     )
 
 
-def softmax(plan: Plan, out: Ref, x: Ref, axis: int) -> None:
-    launch_rows(plan, softmax_rows, {"out": out.axis_last(axis), "x": x.axis_last(axis)})
+def softmax(plan: Plan, out: Ref, x: Ref, axis: int, log: bool = False) -> None:
+    launch_rows(plan, softmax_rows, {"out": out.axis_last(axis), "x": x.axis_last(axis)}, LOG=log)
 
 
 def norm(
@@ -222,9 +281,10 @@ def add_norm(plan: Plan, call: Call, operands: list[Ref]) -> None:
     norm(plan, out, total, **args)
 
 
-def _as_rows(plan: Plan, out: Ref, x: Ref, axis: int | None) -> tuple[Ref, Ref]:
+def _as_rows(plan: Plan, out: Ref, x: Ref, axis: Axes) -> tuple[Ref, Ref]:
     """A reduction's output and input, with the reduced axis last in both."""
-    x = plan.reshape(x, x.layout.size) if axis is None else x.axis_last(axis)
+    x, axis = with_one_axis(plan, x, axis)
+    x = x.axis_last(axis)
     return out.shaped(*x.shape[:-1], 1), x
 
 
@@ -238,36 +298,74 @@ def _shortened(plan: Plan, kernel: Any, x: Ref, dtype: DataType, **arguments: An
     if (parts := plan.splits(prod(leading), length // _LONG_ROW)) == 1:
         return x
     span = aligned(ceil_div(length, parts))
-    partial = plan.scratch((*leading, ceil_div(length, span)), dtype)
-    launch_rows(plan, kernel, {"out": partial, "x": x}, partial.shape[-1], span=span, **arguments)
-    return partial
+    results = plan.scratch((*leading, ceil_div(length, span)), dtype)
+    launch_rows(plan, kernel, {"out": results, "x": x}, results.shape[-1], span=span, **arguments)
+    return results
 
 
-def sum_or_mean(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
-    out, x = _as_rows(plan, out, x, axis)
-    divisor = scalar(x.shape[-1]) if plan.op == "mean" else None
+def _sum_rows(plan: Plan, out: Ref, x: Ref, divisor: float | None) -> None:
     wide = DataType.FLOAT32 if x.dtype.is_float else DataType.INT64
-    _reduce(plan, sum_rows, out, _shortened(plan, sum_rows, x, wide, divisor=None), divisor=divisor)
+    x = _shortened(plan, sum_rows, x, wide, divisor=None)
+    _reduce(plan, sum_rows, out, x, divisor=None if divisor is None else scalar(divisor))
 
 
-def largest(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
+def sum_or_mean(plan: Plan, out: Ref, x: Ref, axis: Axes, **_: Any) -> None:
     out, x = _as_rows(plan, out, x, axis)
-    x = _shortened(plan, best_of_rows, x, x.dtype, INDEX=False)
-    _reduce(plan, best_of_rows, out, x, INDEX=False)
+    _sum_rows(plan, out, x, x.shape[-1] if plan.op == "mean" else None)
+
+
+def _squared_difference(a: Expression, b: Expression) -> Any:
+    difference = a - b
+    return difference * difference
+
+
+def var(plan: Plan, out: Ref, x: Ref, axis: Axes, keepdims: bool, correction: float) -> None:
+    out, x = _as_rows(plan, out, x, axis)
+    means, squares = plan.scratch(out.shape), plan.scratch(x.shape)
+    _sum_rows(plan, means, x, x.shape[-1])
+    formula = formula_of(_squared_difference, "float32", Input(str(x.dtype)), Input("float32"))
+    elementwise.apply(plan, squares, formula, [x, means])
+    _sum_rows(plan, out, squares, degrees_of_freedom(x.shape[-1], correction))
+
+
+def product(plan: Plan, out: Ref, x: Ref, axis: Axes, **_: Any) -> None:
+    _reduce(plan, product_rows, *_as_rows(plan, out, x, axis))
+
+
+def extreme(plan: Plan, out: Ref, x: Ref, axis: Axes, least: bool = False, **_: Any) -> None:
+    out, x = _as_rows(plan, out, x, axis)
+    x = _shortened(plan, best_of_rows, x, x.dtype, LEAST=least, INDEX=False)
+    _reduce(plan, best_of_rows, out, x, LEAST=least, INDEX=False)
 
 
 def argmax(plan: Plan, out: Ref, x: Ref, axis: int | None) -> None:
-    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), INDEX=True)
+    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=False, INDEX=True)
+
+
+def argmin(plan: Plan, out: Ref, x: Ref, axis: int | None, keepdims: bool) -> None:
+    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=True, INDEX=True)
+
+
+def cumulative_sum(plan: Plan, out: Ref, x: Ref, axis: int, include_initial: bool) -> None:
+    out = after_initial(plan, out, axis, include_initial)
+    launch_rows(plan, scan_rows, {"out": out.axis_last(axis), "x": x.axis_last(axis)})
 
 
 PLANNERS: dict[str, Any] = {
     "softmax": softmax,
+    "log_softmax": partial(softmax, log=True),
     "layer_norm": norm,
     "rms_norm": norm,
     "add_rms_norm": norm,
     fused.ADD_NORM: add_norm,
     "sum": sum_or_mean,
     "mean": sum_or_mean,
-    "max": largest,
+    "var": var,
+    "prod": product,
+    "max": extreme,
+    "min": partial(extreme, least=True),
     "argmax": argmax,
+    "argmin": argmin,
+    "cumulative_sum": cumulative_sum,
+    **TRUTH_TESTS,
 }

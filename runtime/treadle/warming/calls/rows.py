@@ -1,4 +1,4 @@
-"""Norms, softmax and reductions."""
+"""Norms, softmax, reductions, scans and sorts."""
 
 from treadle.core.layout import Layout, dense
 from treadle.ops import PUBLIC, Call, fused
@@ -42,7 +42,20 @@ def add_rms_norm(choose: Choices, op: Check) -> Call:
     return op(x, choose.tensor(x.dtype, *x.shape), weight)
 
 
-@family("softmax", "sum", "mean", "max", "argmax")
+@family("softmax", "log_softmax", "sum", "prod", "mean", "var", "max", "min", "argmax", "argmin")
+@family("any", "all", "cumulative_sum", "sort", "argsort")
 def along_an_axis(choose: Choices, op: Check) -> Call:
     x = choose.tensor(choose.any_type(), choose.size(), choose.size())
     return op(x, axis=choose.one_of(-1, 0, None))
+
+
+@family("sum", "prod", "mean", "var", "max", "min", "any", "all")
+def along_several_axes(choose: Choices, op: Check) -> Call:
+    x = choose.tensor(choose.any_type(), choose.size(2, most=16), choose.size(), choose.size())
+    return op(x, axis=choose.one_of((1, 2), (0, 1), (0, 2)))
+
+
+@family("cumulative_sum")
+def after_an_initial_zero(choose: Choices, op: Check) -> Call:
+    x = choose.tensor(choose.any_type(), choose.size(), choose.size())
+    return op(x, choose.one_of(-1, 0), include_initial=True)

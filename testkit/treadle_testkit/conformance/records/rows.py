@@ -1,6 +1,6 @@
 """The records of ops that work along an axis."""
 
-from math import inf, nan
+from math import inf, isnan, nan
 from typing import Any
 
 import numpy as np
@@ -48,12 +48,29 @@ def add_rms_norm(x: Array, residual: Array, weight: Array, eps: float = 1e-6) ->
     return rms_norm(x + residual, weight, eps), x + residual
 
 
-def total(x: Array, axis: int | None = None, keepdims: bool = False) -> Any:
-    return np.sum(x if x.dtype.kind == "f" else x.astype(np.int64), axis, keepdims=keepdims)
+def log_shares(row: Array) -> Any:
+    return row if (row == -inf).all() else row - np.logaddexp.reduce(row)
 
 
-def mean(x: Array, axis: int | None = None, keepdims: bool = False) -> Any:
-    return total(x, axis, keepdims) / total(np.ones_like(x), axis, keepdims)
+def cumulative_sum(x: Array, axis: int | None = None, include_initial: bool = False) -> Array:
+    rows = np.moveaxis(x, axis or 0, -1)
+    ends = range(0 if include_initial else 1, rows.shape[-1] + 1)
+    sums = np.empty((*rows.shape[:-1], len(ends)), "f8" if x.dtype.kind == "f" else "i8")
+    for at, end in enumerate(ends):
+        sums[..., at] = rows[..., :end].sum(-1, sums.dtype)
+    return np.moveaxis(sums, -1, axis or 0)
+
+
+def argsort(x: Array, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+    def order(row: Array) -> list[int]:
+        keys = [(1, 0) if isnan(value) else (0, value) for value in row.tolist()]
+        return sorted(range(len(row)), key=keys.__getitem__, reverse=descending)
+
+    return by_rows(order, x, axis).astype(np.int64)
+
+
+def sort(x: Array, axis: int = -1, descending: bool = False, stable: bool = True) -> Array:
+    return np.take_along_axis(x, argsort(x, axis, descending), axis)
 
 
 def draw_softmax(draw: Draw) -> Arguments:
@@ -77,17 +94,25 @@ def draw_add_rms_norm(draw: Draw) -> Arguments:
     return args | {"residual": draw.array(args["x"].shape)}
 
 
-def draw_reduction(draw: Draw, filled: bool = False) -> Arguments:
-    x = draw.array(draw.shape(filled=filled), 0.5)
-    axis = draw.pick(None, draw.axis(x.ndim), draw.axis(x.ndim)) if x.ndim else None
-    axis = -1 if filled and not x.size else axis
-    return {"x": x, "axis": axis, "keepdims": draw.pick(False, True)}
+def draw_cumulative_sum(draw: Draw) -> Arguments:
+    x = draw.array(draw.shape(1), 0.5)
+    axis = None if x.ndim == 1 else draw.axis(x.ndim)
+    return {"x": x, "axis": axis, "include_initial": draw.pick(False, True)}
 
 
-def draw_max(draw: Draw) -> Arguments:
-    return draw_reduction(draw, filled=True)
+def draw_sort(draw: Draw) -> Arguments:
+    x = draw.array(draw.shape(1), 2)
+    if x.size and draw.pick(False, True):  # So that many are equal.
+        x = draw.random.choice(x.ravel()[:5], x.shape)
+    return {"x": x, "axis": draw.pick(-1, draw.axis(x.ndim)), "descending": draw.pick(False, True)}
 
 
+_AWKWARD = f32([nan, 0.0, -0.0, inf, -nan, -inf, -1])
+_NO_SORT: Refusals = [
+    *NO_AXIS,
+    (ShapeError, [float_ones()]),
+    (DTypeError, [float_ones(2), 0, "up"]),
+]
 _NO_NORM: Refusals = [
     (ShapeError, [float_ones(2, 3), float_ones(2)]),
     (DTypeError, [int_zeros(2, 3), float_ones(3)]),
@@ -151,33 +176,57 @@ RECORDS = (
         ],
     ),
     OpRecord(
-        "sum",
-        total,
-        draw_reduction,
-        NO_AXIS,
-        ALL,
-        known=[
-            Known("float16 adds in float32", {"x": f16([1] * 3000)}, 3000),
-            Known("int32 adds in int64", {"x": i32([2**31 - 1] * 2)}, 2**32 - 2),
-        ],
-    ),
-    OpRecord(
-        "mean",
-        mean,
-        draw_reduction,
+        "log_softmax",
+        lambda x, axis=-1: by_rows(log_shares, x, axis),
+        draw_softmax,
         NOT_FLOAT + NO_AXIS,
         known=[
-            Known("float16 near its largest", {"x": f16([60000] * 4)}, 60000),
-            Known("columns", {"x": TWO_BY_TWO, "axis": 0}, [2, 3]),
+            Known("large", {"x": f32([1000, 1001])}, [-1.313262, -0.313262]),
+            Known("past exp's range", {"x": f32([0, -200, -inf])}, [0, -200, -inf]),
+            Known("all -inf", {"x": f32([-inf, -inf])}, [-inf, -inf]),
+            Known("NaN", {"x": f32([[1, nan], [0, -inf]])}, [[nan, nan], [0, -inf]]),
         ],
     ),
     OpRecord(
-        "max",
-        lambda x, axis=None, keepdims=False: np.maximum.reduce(x, axis, keepdims=keepdims),
-        draw_max,
-        [*NO_AXIS, (ShapeError, [float_ones(2, 0), 1])],
+        "cumulative_sum",
+        cumulative_sum,
+        draw_cumulative_sum,
+        [*NO_AXIS, (ShapeError, [float_ones(2, 3)]), (ShapeError, [float_ones()])],
+        ALL,
+        known=[
+            Known("initial", {"x": i32([1, 2, 3]), "include_initial": True}, [0, 1, 3, 6]),
+            Known("only initial", {"x": f32([]), "include_initial": True}, [0]),
+            Known("columns", {"x": TWO_BY_TWO, "axis": 0}, [[1, 2], [4, 6]]),
+            Known("int32 adds in int64", {"x": i32([2**31 - 1] * 2)}, [2**31 - 1, 2**32 - 2]),
+            Known("not finite", {"x": f32([1, inf, -inf, 1])}, [1, inf, nan, nan]),
+        ],
+    ),
+    OpRecord(
+        "sort",
+        sort,
+        draw_sort,
+        _NO_SORT,
         ALL,
         exact,
-        known=[Known("NaN", {"x": f32([[3, nan, 5], [-inf, -3, -2]]), "axis": 1}, [nan, -2])],
+        known=[
+            Known("NaN is last", {"x": _AWKWARD}, [-inf, -1, 0, 0, inf, nan, nan]),
+            Known(
+                "NaN is first", {"x": _AWKWARD, "descending": True}, [nan, nan, inf, 0, 0, -1, -inf]
+            ),
+        ],
+    ),
+    OpRecord(
+        "argsort",
+        argsort,
+        draw_sort,
+        _NO_SORT,
+        ALL,
+        known=[
+            Known("ties rising", {"x": _AWKWARD}, [5, 6, 1, 2, 3, 0, 4]),
+            Known("ties falling", {"x": _AWKWARD, "descending": True}, [0, 4, 3, 1, 2, 6, 5]),
+            Known(
+                "past 32 bits", {"x": np.array([2**32, 2**31, -1, 1, -(2**63)])}, [4, 2, 3, 1, 0]
+            ),
+        ],
     ),
 )

@@ -51,6 +51,27 @@ def draw_permute(draw: Draw) -> Arguments:
     return {"x": x, "axes": draw.random.permutation(x.ndim).tolist()}
 
 
+def draw_broadcast_to(draw: Draw) -> Arguments:
+    shape = draw.shape()
+    return {"x": draw.array(draw.part_of(shape)), "shape": shape}
+
+
+def draw_flip(draw: Draw) -> Arguments:
+    x = draw.array(draw.shape())
+    several = tuple(at for at in range(x.ndim) if draw.pick(False, True))
+    return {"x": x, "axis": draw.pick(None, several, draw.axis(x.ndim) if x.ndim else ())}
+
+
+def draw_expand_dims(draw: Draw) -> Arguments:
+    x = draw.array(draw.shape())
+    return {"x": x, "axis": draw.pick(draw.axis(x.ndim + 1), (-1, 0))}
+
+
+def draw_squeeze(draw: Draw) -> Arguments:
+    args = draw_expand_dims(draw)
+    return args | {"x": np.expand_dims(args["x"], args["axis"])}
+
+
 RECORDS = (
     OpRecord(
         "concat",
@@ -103,5 +124,37 @@ RECORDS = (
         [(ShapeError, [float_ones(2, 3), [0, 0]]), (ShapeError, [float_ones(2, 3), [0]])],
         tolerance=exact,
         known=[Known("cycle", {"x": f32([[[1, 2]]]), "axes": [2, 0, 1]}, [[[1]], [[2]]])],
+    ),
+    OpRecord(
+        "broadcast_to",
+        lambda x, shape: np.broadcast_to(x, shape),
+        draw_broadcast_to,
+        [(ShapeError, [float_ones(2, 3), shape]) for shape in ((3,), (2, 1), (3, 3), (-1, 2, 3))],
+        tolerance=exact,
+        known=[Known("a row", {"x": f32([1, 2]), "shape": (2, 2)}, [[1, 2], [1, 2]])],
+    ),
+    OpRecord(
+        "flip",
+        lambda x, axis=None: np.flip(x, axis),
+        draw_flip,
+        [(ShapeError, [float_ones(2, 3), axis]) for axis in (2, (0, -2))],
+        tolerance=exact,
+        known=[Known("every axis", {"x": TWO_BY_TWO}, [[4, 3], [2, 1]])],
+    ),
+    OpRecord(
+        "squeeze",
+        lambda x, axis: np.squeeze(x, axis),
+        draw_squeeze,
+        [(ShapeError, [float_ones(1, 3), axis]) for axis in (1, 2, (0, 0), None)],
+        tolerance=exact,
+        known=[Known("only that axis", {"x": f32([1, 2], 1, 2, 1), "axis": -1}, [[1, 2]])],
+    ),
+    OpRecord(
+        "expand_dims",
+        lambda x, axis=0: np.expand_dims(x, axis),
+        draw_expand_dims,
+        [(ShapeError, [float_ones(3), axis]) for axis in (2, -3, (0, 0))],
+        tolerance=exact,
+        known=[Known("at the end", {"x": f32([1, 2]), "axis": -1}, [[1], [2]])],
     ),
 )

@@ -1,0 +1,144 @@
+"""Gathers and scatters. Elements move as plain bits, so one kernel serves each element size."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+from treadle.core.layout import merged_axes, replaced
+from treadle.cpu.kernels.elementwise import Axis, Blocks, block_of
+from treadle.cpu.kernels.strided import Plane, corner, plane
+from treadle.cpu.kernels.table import lowers
+from treadle.cpu.plan import Plan, Split, fault, part
+from treadle.cpu.vector import LANES, Pointer, Static, load, routine, store
+from treadle.engine import placing
+from treadle.engine.placing import Indexed
+from treadle.engine.planning import Ref
+from treadle.ops.checks import out_of_range
+from treadle_interfaces import Scalar
+
+_BLOCK_AREA = 4096
+_SCATTERED_AT_ONCE = 1 << 18
+"""The most elements in a block, which is one thread's work and cannot be cancelled."""
+_BITS = {1: "int8", 2: "int16", 4: "int32", 8: "int64"}
+
+
+@dataclass(frozen=True)
+class Direction(Static):
+    gathers: bool
+
+
+class Planes(NamedTuple):
+    """An `Indexed`, as the kernel walks it."""
+
+    values: Plane
+    indices: Plane
+    table: Plane
+    step: int
+    size: int
+
+
+@routine
+def _copy_run(source: Pointer, target: Pointer, n: int) -> None:
+    whole = n - n % LANES
+    for i in range(0, whole, LANES):
+        store(target + i, load(source + i))
+    for i in range(whole, n):
+        target[i] = source[i]
+
+
+def move_blocks(chunk: int, split: Split, blocks: Blocks, direction: Direction, at: Planes) -> int:
+    """A block is walked in order, so in a scatter the last of equal indices wins."""
+    moves_runs = at.indices.column == 0 and at.values.column == 1 and at.table.column == 1
+    for item in part(split, chunk):
+        matrix, top, left, height, width = block_of(blocks, item)
+        values = corner(at.values, matrix, top, left)
+        indices = corner(at.indices, matrix, top, left)
+        table = corner(at.table, matrix, top, left)
+        for _ in range(height):
+            for column in range(1 if moves_runs else width):
+                index = indices[column * at.indices.column]
+                position = index + at.size if index < 0 else index
+                if not 0 <= position < at.size:
+                    return fault(0, index)
+                value = values + column * at.values.column
+                entry = table + (column * at.table.column + position * at.step)
+                source, target = (entry, value) if direction.gathers else (value, entry)
+                if moves_runs:
+                    _copy_run(source, target, width)
+                else:
+                    target[0] = source[0]
+            values += at.values.row
+            indices += at.indices.row
+            table += at.table.row
+    return 0
+
+
+_NO_AXIS = Axis(1, (0, 0, 0))
+
+
+def _merged(shape: tuple[int, ...], strides: list[tuple[int, ...]]) -> list[Axis]:
+    return [Axis(*each) for each in merged_axes(shape, strides)]
+
+
+def _move(plan: Plan, op: str, operands: Indexed, axes: list[Axis], blocks: Blocks) -> None:
+    """The last two axes are the blocks'."""
+    *outer, down, along = axes
+    values, index, table, step, size = operands
+    bits = _BITS[values.dtype.itemsize]
+    pointers: list[Any] = [values.address(bits), index, table.address(bits)]
+    values_plane, index_plane, table_plane = (
+        plane(plan, data, [(n, of[at]) for n, of in outer], down.strides[at], along.strides[at])
+        for at, data in enumerate(pointers)
+    )
+    planes = Planes(values_plane, index_plane, table_plane, step, size)
+    per_element = 0.2 if along.strides == (1, 0, 1) else 1.0
+    plan.over(
+        move_blocks,
+        blocks.total * prod(axis.size for axis in outer),
+        30 + blocks.height * (3 + blocks.width * per_element),
+        *(blocks, Direction(gathers=op != "scatter"), planes),
+        faults=[lambda value: out_of_range(op, "index", value, -size, size)],
+    )
+
+
+def _gather(plan: Plan, op: str, operands: Indexed) -> None:
+    strides = [ref.strides for ref in operands.views]
+    axes = _merged(operands.values.shape, strides)
+    *_, down, along = axes = [_NO_AXIS] * (2 - len(axes)) + axes
+    width = min(along.size, _BLOCK_AREA)
+    height = min(down.size, _BLOCK_AREA // width)
+    _move(plan, op, operands, axes, Blocks.of(down.size, along.size, height, width))
+
+
+@lowers("take")
+def take(plan: Plan, out: Ref, x: Ref, indices: Ref, axis: int) -> None:
+    _gather(plan, "take", placing.taken(out, x, indices, axis))
+
+
+@lowers("take_along_axis")
+def take_along_axis(plan: Plan, out: Ref, x: Ref, indices: Ref, axis: int) -> None:
+    _gather(plan, "take_along_axis", placing.taken_along_axis(out, x, indices, axis))
+
+
+@lowers("scatter")
+def scatter(plan: Plan, out: Ref, x: Ref, axis: int, index: Ref, src: Ref | Scalar) -> None:
+    """Only elements along `axis` can collide. So a block spans it, or one stage's part of it."""
+    plan.copy(out, x)
+    if not index.layout.size:
+        return
+    whole = placing.scattered(plan, out, axis, index, src)
+    others = _merged(replaced(index.shape, axis), [replaced(r.strides, axis) for r in whole.views])
+    *outer, beside = others or [_NO_AXIS]
+    length, is_last = index.shape[axis], prod(index.shape[axis + 1 :]) == 1
+    lines = min(beside.size, max(1, _BLOCK_AREA // length) if is_last else 256)
+    span = _SCATTERED_AT_ONCE // lines
+    for start in range(0, length, span):
+        stretch = (slice(None),) * axis + (slice(start, start + span),)
+        values, indices, table = (view[stretch] for view in whole.views)
+        operands = whole._replace(values=values, indices=indices, table=table)
+        along = Axis(values.shape[axis], tuple(view.strides[axis] for view in whole.views))
+        if is_last:
+            axes, blocks = [beside, along], Blocks.of(beside.size, along.size, lines, along.size)
+        else:
+            axes, blocks = [along, beside], Blocks.of(along.size, beside.size, along.size, lines)
+        _move(plan, "scatter", operands, [*outer, *axes], blocks)
