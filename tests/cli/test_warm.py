@@ -10,11 +10,13 @@ import pytest
 
 import generate
 import treadle
-from cli.resizing import Resizing, arrays_in
+from cli.resizing import FLOATS, Resizing, arrays_in
 from treadle import DataType, InvalidArgumentError, OutOfMemoryError, QuantType
 from treadle.cli import main
-from treadle.cpu import executable, library, plan
+from treadle.core.layout import dense, quantized
+from treadle.cpu import executable, kernels, library, plan, variants
 from treadle.cpu.kernels.elementwise import apply_formula
+from treadle.ops import PUBLIC
 from treadle_testkit import MockBackend
 from treadle_testkit.conformance.programs import RandomFunction
 from treadle_testkit.conformance.records import RECORDS
@@ -105,6 +107,20 @@ class TestAfterWarming:
         assert {kernel for kernel, _ in own_formulas} <= {apply_formula}
         for rows in 2, *(int(2 ** random.uniform(2, 10)) for _ in range(4)):
             assert missing_at(rows) <= own_formulas, f"for {rows} rows"
+
+
+@pytest.mark.parametrize("width", [256, 768, 4096])
+@pytest.mark.parametrize("kind", [*FLOATS, *QTYPES], ids=str)
+def test_loading_a_weight_compiles_its_product_for_any_number_of_rows(monkeypatch, kind, width):
+    weight = (quantized if kind in QTYPES else dense)((16, width), kind)
+    asked = set()
+    monkeypatch.setattr(plan, "address_of", lambda *variant: asked.add(variant) or 0)
+    # What is remembered as warm must not outlast this test, in which nothing is compiled.
+    monkeypatch.setattr(kernels, "_warm_products", kernels._warm_products.__wrapped__)
+    kernels.warm(weight)
+    for rows in *range(1, 40), *Random(width).sample(range(40, 3000), 20):
+        call = PUBLIC["linear"].check(dense((rows, width), DataType.FLOAT32), weight, None, False)
+        assert asked.issuperset(variants.of_call(call, threads=4)), f"for {rows} rows"
 
 
 def test_another_engine_is_asked_to_prepare_each_op_that_it_has(monkeypatch):

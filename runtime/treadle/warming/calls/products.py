@@ -36,8 +36,11 @@ def linear(choose: Choices, op: Check) -> Call:
 
 
 def plain_products(weight: Layout | QuantLayout) -> Iterator[Call]:
-    """The part of `linear`'s family that loading this weight compiles: float32, with no bias."""
-    for rows in SIZES:
+    """The part of `linear`'s family that loading this weight compiles: float32, with no bias.
+
+    Every start pays for planning these, so they take only every third size.
+    """
+    for rows in SIZES[::3]:
         x = dense((rows, weight.shape[1]), DataType.FLOAT32)
         yield PUBLIC["linear"].check(x, weight, None, False)
 
