@@ -19,6 +19,8 @@ SUITES = {
     "layouts": "ops:layouts",
     "growth": "ops:growth",
     "graphs": "graphs:run",
+    "resnet": "vision:resnet",
+    "vision": "vision:other_ops",
     "accuracy": "accuracy:run",
     "startup": "startup:run",
     "serving": "serving:run",

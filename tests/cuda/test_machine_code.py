@@ -9,7 +9,7 @@ import pytest
 
 from cuda.stand_in.fake_cupy import SHARED_MEMORY
 from cuda.stand_in.machine import declared_parameters
-from treadle.core.layout import dense, paged, quantized
+from treadle.core.layout import channels_last, dense, paged, quantized
 from treadle.cuda import compiler, kernels
 from treadle.cuda.driver import Gpu
 from treadle.ops import PUBLIC, fused, internal
@@ -59,6 +59,18 @@ def other_calls(dtype):
     yield call("sample", logits, seeds, seeds, per_row, seeds, per_row, per_row, tensor(I32, 8, 64))
     yield call("rope", tensor(dtype, 512, 32, 128), ids)
     yield call("rope", tensor(dtype, 512, 32, 128), ids, 1e4, True, tensor(F32, 64))
+
+
+def vision_calls(dtype):
+    shape, bias = (8, 256, 56, 56), tensor(F32, 256)
+    for x in tensor(dtype, *shape), channels_last(shape, dtype):
+        for op in "conv", "conv_transpose":
+            yield call(op, x, tensor(dtype, 256, 256, 3, 3), bias, 2, 1)
+            yield call(op, x, tensor(dtype, 256, 1, 3, 3), bias, 2, 1, groups=256)
+        yield from (call(op, x, 3, 2, 1) for op in ("max_pool", "avg_pool"))
+        yield from (call("resize", x, 100, mode=mode) for mode in ("nearest", "linear"))
+        yield call("group_norm", x, 32, bias, bias)
+    yield call("conv", tensor(dtype, 1, 3, 3000), tensor(F32, 8, 3, 3))
 
 
 def fused_calls(dtype):
@@ -196,6 +208,14 @@ def test_the_other_ops_compile(compiled, dtype):
         assert compiled(each)
 
 
+@exhaustive
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_vision_ops_compile_and_convolutions_use_tensor_cores(compiled, dtype):
+    for each in vision_calls(dtype):
+        for name, report in compiled(each).items():
+            assert name != "convolve_tiles" or report.count("HG?MMA")
+
+
 def test_a_fused_call_compiles_to_one_kernel(compiled):
     for each in fused_calls(BF16):
         assert len(compiled(each)) == 1
@@ -213,10 +233,11 @@ def test_these_tests_reach_every_kernel(target):
     calls = [*other_calls(F32), *axis_calls(F32), *attention_calls(F32, 64)]
     calls += [call("linear", tensor(F32, 1, 64), w) for w in (weight, tensor(F32, 64, 64))]
     calls += [call("linear", tensor(F32, 8, 4096), tensor(F32, 64, 4096))]
+    calls += vision_calls(F32)
     steps = [step for each in calls for step in kernels.plan_call(each, target).steps]
     modules = (f"{kernels.__name__}.{m.name}" for m in pkgutil.iter_modules(kernels.__path__))
     sources = "".join(inspect.getsource(importlib.import_module(name)) for name in modules)
     launched = re.findall(
-        r"(?:launch\(|(?:launch_rows|_reduce|_filter|_launch)\(plan, )\s*(\w+),", sources
+        r"(?:launch\(|(?:launch_rows|_reduce|_filter|_launch\w*)\(plan, )\s*(\w+),", sources
     )
     assert set(launched) - {"kernel"} == {step.variant.kernel.__name__ for step in steps}

@@ -10,6 +10,7 @@ from treadle_interfaces.ops.products import ProductOps
 from treadle_interfaces.ops.reductions import ReductionOps
 from treadle_interfaces.ops.rows import RowOps
 from treadle_interfaces.ops.shapes import ShapeOps
+from treadle_interfaces.ops.vision import VisionOps
 
 
 @runtime_checkable
@@ -22,6 +23,7 @@ class TensorOps(
     ReductionOps,
     RowOps,
     ShapeOps,
+    VisionOps,
     Protocol,
 ):
     """Ops with NumPy's broadcasting and axis names.

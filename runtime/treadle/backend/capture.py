@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from treadle.backend.dispatch import Dispatcher
+from treadle.backend.packing import packed_copies
 from treadle.backend.replay import Replay, Workspace
 from treadle.core.jobs import current
 from treadle.core.layout import dense
@@ -156,7 +157,11 @@ def _weights_in(schedule: Schedule, stored: Sequence[Operand[Any]]) -> dict[str,
     """Those of the stored weights that it reads, by name."""
     sources = [*schedule.results, *(x for step in schedule.steps for x in step.operands)]
     read = {source.buffer for source in sources if isinstance(source, Operand)}
-    return {str(weight.buffer.label): weight.buffer for weight in stored if weight.buffer in read}
+    return {
+        str(buffer.label): buffer
+        for buffer in (weight.buffer for weight in stored)
+        if buffer in read or any(copy.buffer in read for copy in packed_copies(buffer))
+    }
 
 
 class Graph(Generic[T]):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from treadle.backend.packing import with_packed_weight
 from treadle.core.jobs import Job, current
 from treadle.core.layout import Layout
 from treadle.engine import Engine, Program
@@ -36,7 +37,7 @@ _NOTHING = Program(lambda operands, job: None)
 class Prepared(NamedTuple):
     call: Call
     program: Program | None
-    """None for an op that only makes views, or that is composed of others."""
+    """None for an op that only makes views, is composed of others, or must pack its weight."""
     allocations: tuple[tuple[Layout, int], ...]
     """The outputs and then the scratch, each with its size class."""
 
@@ -65,6 +66,8 @@ class Dispatcher(DeviceState):
         call, program, allocations = self._prepared.get(key) or self._prepare(op, args, key)
         if program is None:
             if not call.views:
+                if (packing := self.engine.packing(call)) is not None:
+                    return self.apply(op, with_packed_weight(self, op, args, packing))
                 return self._compose(op, call, operands)
             results = [operands[0].alias(*view) for view in call.views]
             return tuple(results) if call.returns_tuple else results[0]
@@ -125,7 +128,7 @@ class Dispatcher(DeviceState):
         program, layouts = None, call.outputs
         if layouts and not any(layout.size for layout in layouts):
             program = _NOTHING
-        elif not call.views:
+        elif not call.views and self.engine.packing(call) is None:
             with self.watching():
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)

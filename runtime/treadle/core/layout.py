@@ -56,6 +56,19 @@ class Layout:
         return strided(shape, self.strides, self.dtype), offset
 
 
+class PackedLayout(Layout):
+    """A weight that an engine has rearranged for its own kernels. Make one with `packed`.
+
+    It has the weight's shape and dtype, so the op's rule accepts it. Its strides mean nothing.
+    """
+
+    __slots__ = ("arrangement",)
+
+    def __init__(self, shape: Shape, dtype: DataType, arrangement: Shape, nbytes: int) -> None:
+        super().__init__(shape, _row_major(shape), dtype)
+        self.arrangement, self.nbytes = arrangement, nbytes
+
+
 View: TypeAlias = tuple[Layout, int]
 """A layout, and its offset in bytes from the tensor that it views."""
 
@@ -89,6 +102,7 @@ AnyLayout: TypeAlias = Layout | QuantLayout | CacheLayout
 
 strided = lru_cache(_INTERNED)(Layout)
 quantized = lru_cache(_INTERNED)(QuantLayout)
+packed = lru_cache(_INTERNED)(PackedLayout)
 paged = lru_cache(_INTERNED)(CacheLayout)
 
 
@@ -111,6 +125,19 @@ def dense(shape: Shape, dtype: DataType) -> Layout:
 def replaced(values: Shape, axis: int, *new: int) -> Shape:
     """A shape or strides, with any number of values in place of one axis's."""
     return (*values[:axis], *new, *values[axis + 1 :])
+
+
+def channels_last(shape: Shape, dtype: DataType) -> Layout:
+    """`[batch, channels, *space]`, with each position's channels side by side in memory."""
+    batch, channels, *space = shape
+    stored = dense((batch, *space, channels), dtype)
+    return stored.permuted([0, len(shape) - 1, *range(1, len(shape) - 1)])
+
+
+def has_channels_last(layout: Layout) -> bool:
+    """Whether there are several channels, which lie closer together than positions do."""
+    (channels, *space), (gap, *others) = layout.shape[1:], map(abs, layout.strides[1:])
+    return channels > 1 and all(gap < x for n, x in zip(space, others, strict=True) if n > 1)
 
 
 def integers(op: str, name: str, values: Any) -> Shape:

@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 
 from treadle.backend import Backend
 from treadle.core.jobs import Job
-from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, QuantLayout
+from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, PackedLayout, QuantLayout
 from treadle.core.options import Options
 from treadle.core.process import cpu_quota
 from treadle.core.sizes import ALIGNMENT
@@ -93,6 +93,9 @@ class CpuEngine(Engine):
             return None
         plan = self._kernels.lower(call, self.threads)
         return Program(self._executables.Executable.of(plan, self.team), plan.scratch_nbytes)
+
+    def packing(self, call: Call) -> PackedLayout | None:
+        return self._kernels.filters.packing(call)
 
     def takes(self, call: Call) -> bool:
         return self._kernels.fused.takes(call)

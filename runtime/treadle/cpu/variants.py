@@ -1,6 +1,7 @@
 """Lists the kernels that calls can need, without compiling or running any."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from treadle.cpu.library import Variant
 from treadle.cpu.plan import Plan
 from treadle.cpu.vector.compiler import Kinds
 from treadle.engine.planning import has_planner
-from treadle.ops import Call
+from treadle.ops import Call, internal
 from treadle.warming import Choices, Family, Types, explore
 
 
@@ -26,6 +27,10 @@ class _DryPlan(Plan):
 
 
 def of_call(call: Call, threads: int) -> list[Variant]:
+    if (packed := kernels.filters.packing(call)) is not None:
+        packing = internal.pack.check(call.args["weight"], packed.arrangement, packed.nbytes)
+        using = replace(call, args=call.args | {"weight": packed})
+        return of_call(packing, threads) + of_call(using, threads)
     if not has_planner(call, kernels.LOWERINGS):
         return []
     return _DryPlan(threads).of(call, kernels.LOWERINGS).variants

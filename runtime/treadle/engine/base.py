@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.jobs import Job, current
-from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, dense
+from treadle.core.layout import AnyLayout, CacheLayout, Layout, PackedLayout, QuantLayout, dense
 from treadle.core.process import host_memory
 from treadle.ops import Call
 from treadle.quant import row_nbytes
@@ -83,6 +83,13 @@ class Engine(ABC):
 
         None leaves the call to its op's composition.
         """
+
+    def packing(self, call: Call) -> PackedLayout | None:
+        """The layout in which it wants a call's `weight`, if not the one that the weight has.
+
+        The engine is then given a `pack` call, and this call again with the result as its weight.
+        """
+        return None
 
     def takes(self, call: Call) -> bool:
         """Whether `prepare` has a program for a fused call. If not, its parts stay apart."""

@@ -27,6 +27,7 @@ def fuse(graph: Dataflow, engine: Engine) -> Dataflow:
         fuse_elementwise,
         fuse_add_norms,
         fuse_epilogues,
+        fuse_conv_epilogues,
         fuse_siblings,
         fuse_prologues,
     ):
@@ -89,19 +90,34 @@ def fuse_epilogues(graph: Dataflow, engine: Engine) -> Dataflow:
     for node in rewrite.nodes:
         if node.call.formula is None or not node.outputs[0].is_contiguous:
             continue
-        linears = [
-            producer
-            for producer in dict.fromkeys(map(rewrite.producer, node.inputs))
-            if producer
-            and producer.call.op == "linear"
-            and _shape(producer) == _shape(node)
-            and rewrite.feeds_only(producer, node)
-        ]
-        if linears:
-            linears.sort(key=lambda linear: linear.order)
+        if linears := _feeding(rewrite, node, "linear"):
             alike = [linear for linear in linears if _input_of(linear) == _input_of(linears[-1])]
             rewrite.fuse(fused.EPILOGUE, [*alike[-_MOST_SIBLINGS:], node], node)
     return rewrite.result()
+
+
+def fuse_conv_epilogues(graph: Dataflow, engine: Engine) -> Dataflow:
+    """A formula takes in the last of the convolutions that nothing else reads."""
+    if not _has(graph, "conv"):
+        return graph
+    rewrite = Rewrite(graph, engine)
+    for node in rewrite.nodes:
+        if node.call.formula is not None and (convs := _feeding(rewrite, node, "conv")):
+            rewrite.fuse(fused.CONV_EPILOGUE, [convs[-1], node], node)
+    return rewrite.result()
+
+
+def _feeding(rewrite: Rewrite, formula: Node, op: str) -> list[Node]:
+    """In order, the calls of `op` whose results only the formula reads, element for element."""
+    producers = [
+        producer
+        for producer in dict.fromkeys(map(rewrite.producer, formula.inputs))
+        if producer
+        and producer.call.op == op
+        and _shape(producer) == _shape(formula)
+        and rewrite.feeds_only(producer, formula)
+    ]
+    return sorted(producers, key=lambda producer: producer.order)
 
 
 def _input_of(products: Node) -> tuple[Any, ...]:

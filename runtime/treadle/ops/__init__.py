@@ -15,6 +15,7 @@ from treadle.ops import (
     reductions,
     rows,
     shapes,
+    vision,
 )
 from treadle.ops.op import Call, Op
 from treadle_interfaces import TensorOps
@@ -28,6 +29,7 @@ _GROUPS = (
     reductions,
     shapes,
     placing,
+    vision,
     attention,
     choice,
 )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle.core.layout import Layout, QuantLayout, Shape, dense
+from treadle.core.layout import Layout, QuantLayout, Shape, dense, packed
 from treadle.ops import checks
 from treadle.ops.elementwise import as_input
 from treadle.ops.formulas import Formula, formula_of, same
@@ -32,3 +32,9 @@ def full(shape: Shape, value: Any, dtype: Any) -> Call:
 @Op
 def dequantize(weight: QuantLayout) -> Call:
     return gives(dense(weight.shape, DataType.FLOAT32))
+
+
+@Op
+def pack(weight: Layout, arrangement: Shape, nbytes: int) -> Call:
+    """Only an engine whose `packing` asks for it has this."""
+    return gives(packed(weight.shape, weight.dtype, arrangement, nbytes))

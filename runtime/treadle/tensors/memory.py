@@ -62,7 +62,7 @@ class _Loan(Watch):
 class Buffer:
     """A block in use. Tensors, graphs and exports refer to it, and the last to go returns it."""
 
-    __slots__ = ("__weakref__", "_loan", "_token", "block", "label", "owner", "readonly")
+    __slots__ = ("__weakref__", "_loan", "_token", "block", "label", "owner", "packed", "readonly")
 
     _token: object
 
@@ -71,6 +71,8 @@ class Buffer:
         self.readonly = False
         self.label: str | None = None
         """The name of the weight that it holds."""
+        self.packed: dict[Any, Any] | None = None
+        """That weight's copies, as the engine has rearranged them."""
         self._loan: _Loan | None = None
 
     @property

@@ -5,8 +5,9 @@ from contextlib import ExitStack
 from math import prod
 from typing import Any, NamedTuple
 
-from treadle.core.layout import QuantLayout, reshaped
+from treadle.core.layout import Layout, QuantLayout, reshaped
 from treadle.cpu.kernels import panel_products, rows
+from treadle.cpu.kernels.convolutions import conv_blocks
 from treadle.cpu.kernels.elementwise import Axis, Blocks, over_blocks, strides_of
 from treadle.cpu.kernels.products import linear_sums
 from treadle.cpu.kernels.strided import writing
@@ -78,13 +79,43 @@ def _epilogue(plan: Plan, call: Call, operands: list[Ref], afterwards: ExitStack
     if cuts or blocks is None or any(each is None for each in matrices):
         afterwards.callback(plan.add, last.call, last.operands)
         return products
-    assert last.call.formula is not None
+    return [_then_formula(plan, products, blocks, last.call, matrices)]
+
+
+def _then_formula(
+    plan: Plan, products: list[Stage], blocks: Blocks, last: Call, matrices: list[Any]
+) -> Stage:
+    """One stage, in which the elementwise call follows the products over each of their blocks."""
+    assert last.formula is not None
     downs, alongs = zip(*strides_of(matrices, 2), strict=True)
     axes = Axis(blocks.rows, downs), Axis(blocks.columns, alongs)
-    over_blocks(plan, last.call.formula, matrices, blocks, axes)
+    over_blocks(plan, last.formula, matrices, blocks, axes)
     steps = [step for stage in (*products, plan.stages.pop()) for step in stage]
     plan.add_in_turn(steps, [1] * len(steps))
-    return [plan.stages.pop()]
+    return plan.stages.pop()
+
+
+@lowers(fused.CONV_EPILOGUE)
+def conv_epilogue(plan: Plan, call: Call, operands: list[Ref]) -> None:
+    """Where it can, the convolution writes to the output, and the formula works in place."""
+    out = operands[-1]
+
+    def place_for_sums(layout: Layout) -> Ref:
+        is_alike = (layout.strides, layout.dtype) == (out.strides, out.dtype)
+        return out if is_alike else plan.scratch_like(layout)
+
+    conv, last = (_Part(*each) for each in call.unfused(operands, place_for_sums))
+    args, (sums,) = conv.call.bind(conv.operands)
+    blocks = conv_blocks(plan, sums, **args)
+    pixels = [
+        each.broadcast(out.shape).axis_last(1) if isinstance(each, Ref) else each
+        for each in (out, *operands_of(last.call.bind(last.operands)[0]))
+    ]
+    matrices = [_as_matrix(each, out.axis_last(1)) for each in pixels]
+    if any(each is None for each in matrices):
+        plan.add(*last)
+    else:
+        plan.stages.append(_then_formula(plan, [plan.stages.pop()], blocks, last.call, matrices))
 
 
 @lowers(fused.SIBLINGS)

@@ -3,6 +3,7 @@
 from treadle.cpu.vector.access import (
     end_streams,
     gather,
+    gather_at,
     gather_words,
     load,
     load_at,
@@ -75,6 +76,7 @@ __all__ = [
     "flipped",
     "fma",
     "gather",
+    "gather_at",
     "gather_words",
     "halves",
     "how_many",

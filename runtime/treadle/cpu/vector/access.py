@@ -99,12 +99,23 @@ def end_streams() -> None:
 def _read_apart(pointer: Pointer, element: ir.Type, stride: int, count: int) -> ir.Value:
     """The lanes from `count` on repeat the last."""
     lanes = Tile("int64", [[constant(ir.VectorType(I64, LANES), range(LANES))]])
-    start = Tile("int64", [[emit().ptrtoint(pointer.address, I64)]])
     offsets = minimum(lanes, Tile.of(count) - 1) * (Tile.of(stride) * pointer.itemsize)
+    return _read_at(pointer, element, offsets)
+
+
+def _read_at(pointer: Pointer, element: ir.Type, offsets: Tile) -> ir.Value:
+    """`offsets` are in bytes."""
+    start = Tile("int64", [[emit().ptrtoint(pointer.address, I64)]])
     addresses = emit().inttoptr((offsets + start).value, ir.VectorType(ADDRESS, LANES))
     of = ir.VectorType(element, LANES)
     args = addresses, I32(1), first_lanes(LANES).value, of(None)
     return intrinsic("masked.gather", of, *args, of=[of, addresses.type])
+
+
+@primitive
+def gather_at(pointer: Pointer, indices: Tile) -> Tile:
+    """The element at each lane's index."""
+    return pointer.widen(_read_at(pointer, pointer.element, indices.to("int64") * pointer.itemsize))
 
 
 @primitive

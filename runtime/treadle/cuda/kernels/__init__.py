@@ -12,6 +12,7 @@ from treadle.cuda.kernels import (
     products,
     rows,
     sorting,
+    vision,
 )
 from treadle.cuda.plan import Plan
 from treadle.engine.planning import BY_COPYING
@@ -19,7 +20,7 @@ from treadle.ops import Call
 
 PLANNERS: dict[str, Callable[..., None]] = {
     op: planner
-    for module in (attention, choice, elementwise, indexing, paged, products, rows, sorting)
+    for module in (attention, choice, elementwise, indexing, paged, products, rows, sorting, vision)
     for op, planner in module.PLANNERS.items()
 } | {**BY_COPYING}
 

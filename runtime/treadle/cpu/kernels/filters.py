@@ -1,0 +1,97 @@
+"""A convolution's weight, packed as float32 in the order in which its kernel reads it.
+
+    [group][panel of WIDTH outputs][tap][input channel][WIDTH]
+
+Zeros fill out a group's last panel. A depthwise weight is packed as one group with one input
+channel, so that a panel has neighbouring channels in its lanes.
+"""
+
+from math import prod
+from typing import Any, NamedTuple
+
+from treadle.core.layout import PackedLayout, packed
+from treadle.core.sizes import ceil_div
+from treadle.cpu.kernels.table import lowers
+from treadle.cpu.kernels.tiling import COLUMNS
+from treadle.cpu.plan import Plan, Split, part
+from treadle.cpu.vector import LANES, Pointer, first_lanes, gather, minimum, store, where
+from treadle.engine.planning import Ref
+from treadle.ops import Call
+
+WIDTH = COLUMNS * LANES
+
+
+class Filters(NamedTuple):
+    """The arrangement of a packed weight."""
+
+    groups: int
+    outputs: int
+    """In each group, as are `inputs`."""
+    inputs: int
+    taps: int
+    panels: int
+    is_depthwise: int
+    is_transposed: int
+    """Whether the weight came as `[in, out / groups, ...]`."""
+
+
+def packing(call: Call) -> PackedLayout | None:
+    """The layout that a convolution's weight has yet to be given."""
+    if call.op not in ("conv", "conv_transpose"):
+        return None
+    weight, groups = call.args["weight"], call.args["groups"]
+    if isinstance(weight, PackedLayout):
+        return None
+    outputs, inputs, taps = weight.shape[0] // groups, weight.shape[1], prod(weight.shape[2:])
+    is_depthwise = outputs == inputs == 1
+    is_transposed = call.op == "conv_transpose" and not is_depthwise
+    if is_depthwise:
+        groups, outputs = 1, groups
+    if is_transposed:
+        outputs, inputs = inputs, outputs
+    panels = ceil_div(outputs, WIDTH)
+    filters = Filters(groups, outputs, inputs, taps, panels, int(is_depthwise), int(is_transposed))
+    nbytes = 4 * groups * panels * taps * inputs * WIDTH
+    return packed(weight.shape, weight.dtype, tuple(filters), nbytes)
+
+
+class Weight(NamedTuple):
+    """The weight as it came, with its strides."""
+
+    data: Any
+    group: int
+    output: int
+    input: int
+    row: int
+    column: int
+    columns: int
+
+
+def pack_filters(chunk: int, split: Split, filters: Filters, weight: Weight, out: Pointer) -> None:
+    """An item is one input channel of one panel."""
+    for item in part(split, chunk):
+        panel, channel = divmod(item, filters.inputs)
+        group, first = panel // filters.panels, panel % filters.panels * WIDTH
+        for lane in range(0, WIDTH, LANES):
+            output = minimum(first + lane, filters.outputs - 1)
+            start = group * weight.group + output * weight.output + channel * weight.input
+            is_used = first_lanes(filters.outputs - first - lane)
+            target = out + ((panel * filters.taps * filters.inputs + channel) * WIDTH + lane)
+            for row in range(filters.taps // weight.columns):
+                for column in range(weight.columns):
+                    source = weight.data + (start + row * weight.row + column * weight.column)
+                    values = gather(source, weight.output, filters.outputs - output)
+                    store(target, where(is_used, values, 0))
+                    target += filters.inputs * WIDTH
+
+
+@lowers("pack")
+def pack(plan: Plan, out: Ref, weight: Ref, arrangement: tuple[int, ...], nbytes: int) -> None:
+    filters = Filters(*arrangement)
+    weight = weight if len(weight.shape) == 4 else weight[:, :, None]
+    first, second, row, column = weight.strides
+    channels = (second, first) if filters.is_transposed else (first, second)
+    group = first * (weight.shape[0] // filters.groups)
+    source = Weight(weight, group, *channels, row, column, weight.shape[3])
+    items = filters.groups * filters.panels * filters.inputs
+    plan.over(pack_filters, items, filters.taps * WIDTH, filters, source, out.address("float32"))
