@@ -201,4 +201,6 @@ DTypeLike: TypeAlias = DataType | str | np.dtype[Any] | type
 DeviceLike: TypeAlias = Device | str
 QuantLike: TypeAlias = QuantType | str | int
 ShapeLike: TypeAlias = int | Sequence[int]
+Axes: TypeAlias = int | Sequence[int] | None
+"""One axis, several, or None for all."""
 Scalar: TypeAlias = bool | int | float

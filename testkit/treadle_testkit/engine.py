@@ -18,11 +18,11 @@ from treadle_testkit.arrays import Array
 from treadle_testkit.kernels import KERNELS
 
 
-def _contents(value: Any) -> Any:
+def _contents(value: Any, widens: bool = True) -> Any:
     """An argument as the kernels take it. A cache is a writable `[2, *cache.shape]`."""
     if isinstance(value, Tensor):
         array = host.view(value)
-        return array.astype(np.float32, copy=False) if value.dtype.is_float else array
+        return array.astype(np.float32, copy=False) if widens and value.dtype.is_float else array
     if isinstance(value, Quantized):
         return quant.dequantize(host.raw(value), value.qtype).reshape(value.shape)
     if isinstance(value, Cache):
@@ -67,7 +67,8 @@ class NumpyEngine(Engine):
     def run(self, call: Call, operands: Operands, job: Job) -> None:
         args, outputs = call.bind(operands)
         with np.errstate(all="ignore"):
-            result = self.compute(call.op, {name: _contents(arg) for name, arg in args.items()})
+            contents = {name: _contents(arg, call.formula is None) for name, arg in args.items()}
+            result = self.compute(call.op, contents)
         self.store(outputs, result)
 
     def compute(self, op: str, args: dict[str, Any]) -> Array | tuple[Array, ...]:

@@ -2,6 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
+from treadle_interfaces.ops.arithmetic import ArithmeticOps
 from treadle_interfaces.ops.attention import AttentionOps
 from treadle_interfaces.ops.choice import ChoiceOps
 from treadle_interfaces.ops.elementwise import ElementwiseOps
@@ -10,6 +11,7 @@ from treadle_interfaces.ops.products import ProductOps
 from treadle_interfaces.ops.reductions import ReductionOps
 from treadle_interfaces.ops.rows import RowOps
 from treadle_interfaces.ops.shapes import ShapeOps
+from treadle_interfaces.ops.transcendental import TranscendentalOps
 from treadle_interfaces.ops.vision import VisionOps
 
 
@@ -24,11 +26,14 @@ class TensorOps(
     RowOps,
     ShapeOps,
     VisionOps,
+    ArithmeticOps,
+    TranscendentalOps,
     Protocol,
 ):
     """Ops with NumPy's broadcasting and axis names.
 
-    Operands have one dtype, except that Python scalars adapt, indices are any integer type, and
-    weights and caches may be any float type. The result follows `x`. Floats are computed in
+    In elementwise ops, `concat` and `stack`, floats promote with floats and integers with integers.
+    Other operands have one dtype, except that Python scalars adapt, indices are any integer type,
+    and weights and caches may be any float type. The result follows `x`. Floats are computed in
     float32 or wider. NaN propagates and ranks highest, and ties go to the lowest index.
     """

@@ -1,12 +1,9 @@
 """The signatures of reductions."""
 
-from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from treadle_interfaces.tensors import TensorLike
-
-Axes: TypeAlias = int | Sequence[int] | None
-"""One axis, several, or None for all."""
+from treadle_interfaces.values import Axes
 
 
 class ReductionOps(Protocol):

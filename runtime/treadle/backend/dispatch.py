@@ -37,7 +37,7 @@ _NOTHING = Program(lambda operands, job: None)
 class Prepared(NamedTuple):
     call: Call
     program: Program | None
-    """None for an op that only makes views, is composed of others, or must pack its weight."""
+    """None for an op that only makes views, is composed, or must first promote or pack."""
     allocations: tuple[tuple[Layout, int], ...]
     """The outputs and then the scratch, each with its size class."""
 
@@ -111,7 +111,19 @@ class Dispatcher(DeviceState):
     def _composer(self) -> Composer:
         return Composer(self.apply, bind_ops(self.apply), internal.full)
 
+    def array_namespace(self, api_version: str | None) -> Any:
+        return self._namespace.of_version(api_version)
+
+    @cached_property
+    def _namespace(self) -> Any:
+        from treadle.backend.namespace import Namespace  # Most programs never need it.
+
+        return Namespace(self)
+
     def _compose(self, op: Op, call: Call, inputs: list[Any]) -> Any:
+        if any(map(call.must_convert, inputs)):
+            promoted = [x.to_dtype(call.promotes_to) if call.must_convert(x) else x for x in inputs]
+            return self.apply(op, tuple(call.bind(promoted)[0].values()))
         assert op.composition is not None
         if current.job.recorder is None:
             self.engine.begin_composition(call, inputs)
@@ -126,9 +138,10 @@ class Dispatcher(DeviceState):
         call = op.check(*map(_described, args))
         self._check_support(call)
         program, layouts = None, call.outputs
+        must_promote = any(map(call.must_convert, call.inputs))
         if layouts and not any(layout.size for layout in layouts):
             program = _NOTHING
-        elif not call.views and self.engine.packing(call) is None:
+        elif not (call.views or must_promote) and self.engine.packing(call) is None:
             with self.watching():
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)

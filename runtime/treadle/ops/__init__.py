@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from treadle.ops import (
+    arithmetic,
     attention,
     choice,
     elementwise,
@@ -15,6 +16,7 @@ from treadle.ops import (
     reductions,
     rows,
     shapes,
+    transcendental,
     vision,
 )
 from treadle.ops.op import Call, Op
@@ -23,6 +25,8 @@ from treadle_interfaces import TensorOps
 __all__ = ["PUBLIC", "Call", "Op", "bind_ops", "elementwise", "fused", "internal", "products"]
 
 _GROUPS = (
+    arithmetic,
+    transcendental,
     products,
     elementwise,
     rows,

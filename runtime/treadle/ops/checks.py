@@ -77,6 +77,27 @@ def same_dtype(**operands: Layout) -> DataType:
     return dtypes.pop()
 
 
+def promoted(**operands: Layout) -> DataType:
+    """The narrowest dtype that holds every value of operands of one kind."""
+    dtypes = {layout.dtype for layout in operands.values()}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    if all(dtype.is_float for dtype in dtypes):
+        return DataType.FLOAT32
+    if all(dtype.is_integer for dtype in dtypes):
+        holders = (
+            wide
+            for wide in DataType
+            if wide.is_integer and all(np.can_cast(dtype.numpy, wide.numpy) for dtype in dtypes)
+        )
+        return min(holders, key=lambda dtype: dtype.itemsize)
+    found = ", ".join(f"{name} is {layout.dtype}" for name, layout in operands.items())
+    raise DTypeError(
+        f"operands must be all floats, all integers or all bools, but {found}. "
+        "Convert with to_dtype"
+    )
+
+
 def broadcast(*shapes: Shape) -> Shape:
     """NumPy's own function reports a result that is too large as a mismatch."""
     axes = [set(sizes) - {1} for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)]

@@ -1,4 +1,4 @@
-"""Ops that work on each element alone: their rules, and the one expression for each."""
+"""Ops that work on each element alone: how one is made from an expression, and the commonest."""
 
 import math
 import operator
@@ -6,14 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from treadle.core.layout import Layout, dense
+from treadle.core.layout import Layout
 from treadle.ops import checks, formulas
+from treadle.ops import elementwise_rules as rules
 from treadle.ops.composing import BOUNDS, Composer, Value
-from treadle.ops.formulas import Expression, Input, Primitives, compute
-from treadle.ops.op import Call, Op, gives
-from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, Scalar
+from treadle.ops.formulas import Expression, Input, Primitives
+from treadle.ops.op import Call, Op
+from treadle_interfaces import DataType, InvalidArgumentError, Scalar
 
 RELATIONS = {
     "==": operator.eq,
@@ -25,85 +24,24 @@ RELATIONS = {
 }
 
 
-def _result(dtype: DataType, *operands: Layout) -> Layout:
-    """Where the operands are transposed alike, so is the result, and nothing need be turned."""
-    result = dense(checks.broadcast(*(each.shape for each in operands)), dtype)
-    whole = [each for each in operands if each.shape == result.shape]
-    if not whole or any(each.is_contiguous or 0 in each.strides for each in whole):
-        return result
-    order = whole[0].memory_order()
-    if any(each.memory_order() != order for each in whole):
-        return result
-    return dense(whole[0].permuted(order).shape, dtype).permuted(np.argsort(order))
-
-
-def _pair(a: Any, b: Any, *others: Layout) -> Call:
-    """Two operands of one dtype, either of which may be a scalar."""
-    tensors = {name: x for name, x in (("a", a), ("b", b)) if isinstance(x, Layout)}
-    if tensors:
-        dtype = checks.same_dtype(**tensors)
-    elif isinstance(a, int) and isinstance(b, int):
-        dtype = DataType.BOOL if isinstance(a, bool) and isinstance(b, bool) else DataType.INT64
-    else:
-        dtype = DataType.FLOAT32
-    scalars: dict[str, Any] = {
-        name: checks.scalar(name, x, dtype)
-        for name, x in (("a", a), ("b", b))
-        if name not in tensors
-    }
-    return gives(_result(dtype, *others, *tensors.values()), **scalars)
-
-
-def _with_a_tensor(a: Any, b: Any) -> Call:
-    call = _pair(a, b)
-    if len(call.args) == 2:
-        raise DTypeError(f"at least one operand must be a tensor, got {a!r} and {b!r}")
-    return call
-
-
-def _arithmetic(a: Any, b: Any) -> Call:
-    call = _with_a_tensor(a, b)
-    if call.outputs[0].dtype is DataType.BOOL:
-        raise DTypeError("bool tensors have no arithmetic. Use where, or convert with to_dtype")
-    return call
-
-
-def _one_number(x: Any) -> Call:
-    return gives(*_arithmetic(checks.tensor("x", x), x).outputs)
-
-
-def _one_float(x: Any) -> Call:
-    return gives(_result(checks.floats("x", x).dtype, x))
+def _approximation(x: Any, approximate: Any) -> Call:
+    if approximate not in ("none", "tanh"):
+        raise InvalidArgumentError(f'approximate must be "none" or "tanh", got {approximate!r}')
+    return rules.one_float(x)
 
 
 def _comparison(a: Any, b: Any, relation: Any) -> Call:
     if not (isinstance(relation, str) and relation in RELATIONS):
         raise InvalidArgumentError(f"relation must be one of {' '.join(RELATIONS)}: {relation!r}")
-    call = _with_a_tensor(a, b)
-    dtype, tensors = call.outputs[0].dtype, (x for x in (a, b) if isinstance(x, Layout))
-    # A number is rounded as a tensor would hold it, so that `full(shape, 0.1) == 0.1`.
-    held = {name: checks.held(x, dtype) for name, x in call.args.items()}
-    return gives(_result(DataType.BOOL, *tensors), **held)
-
-
-def _division(a: Any, b: Any) -> Call:
-    checks.floats(*(("a", a) if isinstance(a, Layout) else ("b", b)))
-    return _arithmetic(a, b)
-
-
-def _approximation(x: Any, approximate: Any) -> Call:
-    if approximate not in ("none", "tanh"):
-        raise InvalidArgumentError(f'approximate must be "none" or "tanh", got {approximate!r}')
-    return _one_float(x)
+    return rules.comparison(a, b)
 
 
 def _gating(gate: Any, up: Any) -> Call:
-    dtype = checks.same_dtype(gate=checks.floats("gate", gate), up=checks.floats("up", up))
-    return gives(_result(dtype, gate, up))
+    return rules.meeting(gate=checks.floats("gate", gate), up=checks.floats("up", up))
 
 
 def _selection(condition: Any, a: Any, b: Any) -> Call:
-    return _pair(a, b, checks.bools("condition", condition))
+    return rules.meeting(checks.bools("condition", condition), a=a, b=b)
 
 
 class Elementwise(Op):
@@ -120,7 +58,8 @@ class Elementwise(Op):
         tensors = [arg for arg in call.args.values() if isinstance(arg, Layout)]
         beside = tensors[-1].dtype if dtype is DataType.BOOL else dtype
         described = (
-            arg if isinstance(arg, str) else as_input(arg, beside) for arg in call.args.values()
+            arg if isinstance(arg, str | None) else as_input(arg, beside)
+            for arg in call.args.values()
         )
         call.formula = formulas.formula_of(self.expression, dtype, *described)
         return call
@@ -137,37 +76,37 @@ def elementwise(rule: Callable[..., Call]) -> Callable[[Callable[..., Expression
     return partial(Elementwise, rule)
 
 
-@elementwise(_arithmetic)
+@elementwise(rules.two_numbers)
 def add(a: Expression, b: Expression) -> Any:
     return a + b
 
 
-@elementwise(_arithmetic)
+@elementwise(rules.two_numbers)
 def sub(a: Expression, b: Expression) -> Any:
     return a - b
 
 
-@elementwise(_arithmetic)
+@elementwise(rules.two_numbers)
 def mul(a: Expression, b: Expression) -> Any:
     return a * b
 
 
-@elementwise(_division)
+@elementwise(rules.two_floats)
 def div(a: Expression, b: Expression) -> Any:
     return a / b
 
 
-@elementwise(_arithmetic)
+@elementwise(rules.two_numbers)
 def minimum(a: Expression, b: Expression) -> Any:
     return formulas.minimum(a, b)
 
 
-@elementwise(_arithmetic)
+@elementwise(rules.two_numbers)
 def maximum(a: Expression, b: Expression) -> Any:
     return formulas.maximum(a, b)
 
 
-@elementwise(_one_number)
+@elementwise(rules.one_number)
 def abs(x: Expression) -> Any:
     return operator.abs(x)
 
@@ -182,27 +121,27 @@ def where(condition: Expression, a: Expression, b: Expression) -> Any:
     return formulas.where(condition, a, b)
 
 
-@elementwise(_one_float)
+@elementwise(rules.one_float)
 def exp(x: Expression) -> Any:
     return formulas.exp(x)
 
 
-@elementwise(_one_float)
+@elementwise(rules.one_float)
 def log(x: Expression) -> Any:
     return formulas.log(x)
 
 
-@elementwise(_one_float)
+@elementwise(rules.one_float)
 def sqrt(x: Expression) -> Any:
     return formulas.sqrt(x)
 
 
-@elementwise(_one_float)
+@elementwise(rules.one_float)
 def tanh(x: Expression) -> Any:
     return formulas.tanh(x)
 
 
-@elementwise(_one_float)
+@elementwise(rules.one_float)
 def relu(x: Expression) -> Any:
     return formulas.maximum(x, 0.0)
 
@@ -212,7 +151,7 @@ def _times_sigmoid(x: Expression, of: Expression) -> Any:
     return formulas.maximum(x, -3e38) / (formulas.exp(-of) + 1.0)
 
 
-@elementwise(_one_float)
+@elementwise(rules.one_float)
 def silu(x: Expression) -> Any:
     return _times_sigmoid(x, x)
 
@@ -265,7 +204,9 @@ def _evaluate(op: Elementwise, ops: Composer, **args: Any) -> Value:
     }
     dtype = next(iter(args.values())).dtype
     wide = {name: x if isinstance(x, str) else ops.wide(x) for name, x in args.items()}
-    return ops.cast(dtype, compute(op.expression, primitives, **wide))
+    described = (x if isinstance(x, str) else Input("float32") for x in wide.values())
+    formula = formulas.formula_of(op.expression, "float32", *described)
+    return ops.cast(dtype, formula.evaluate(primitives, formulas.operands_of(wide)))
 
 
 for _op in relu, tanh, silu, silu_mul, gelu:

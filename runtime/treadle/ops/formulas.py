@@ -6,10 +6,19 @@ name only these primitives:
     add sub mul truediv neg abs   in float32, or in an integer type no narrower than the operands'
     eq ne lt le gt ge where       as in NumPy
     minimum maximum               NaN if either operand is
-    exp log sqrt tanh             good to a few units in the last place
+    and_ or_ xor                  of integers, or of bools
+    lshift rshift                 by less than the dtype's width; rshift keeps the sign
+    quotient(a, b)                of integers, cut toward zero; b is neither 0 nor -1
+    fmod copysign                 of floats, exact, as in C
+    exp log log2 sqrt tanh        good to a few units in the last place
+    sin cos                       the same, however large the angle
+    power(a, b)                   the same, of floats with a >= 0; or of integers with b >= 0
     fma(a, b, c)                  a * b + c, rounded once or twice
     normal_tail(x)                the chance that a standard normal value exceeds x, for x >= 0
     convert(x, dtype)             the value that a tensor of that dtype would hold
+
+A float constant is a float32. An integer constant lies from -128 to 127, and adapts to any dtype
+that holds it. An input's `dtype` lets a function treat integers and floats differently.
 """
 
 from __future__ import annotations
@@ -26,7 +35,11 @@ Primitives: TypeAlias = Mapping[str, Callable[..., Any]]
 
 OPERATORS: Primitives = {
     name: getattr(operator, name)
-    for name in ("add", "sub", "mul", "truediv", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge")
+    for name in (
+        *("add", "sub", "mul", "truediv", "neg", "abs"),
+        *("eq", "ne", "lt", "le", "gt", "ge"),
+        *("and_", "or_", "xor", "lshift", "rshift"),
+    )
 }
 """The primitives that Python's operators spell, for values that have those."""
 
@@ -96,6 +109,14 @@ class Expression:
     __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", reflected=True)
     __eq__, __ne__, __lt__, __le__ = map(_operator, ("eq", "ne", "lt", "le"))
     __gt__, __ge__, __neg__, __abs__ = map(_operator, ("gt", "ge", "neg", "abs"))
+    __and__, __or__, __xor__ = map(_operator, ("and_", "or_", "xor"))
+    __lshift__, __rshift__ = map(_operator, ("lshift", "rshift"))
+
+    @property
+    def dtype(self) -> DataType:
+        """Of an input. A number beside floats is a float32."""
+        assert self.primitive == "input", "only an input has a dtype"
+        return DataType(self.text)
 
     def __bool__(self) -> bool:
         raise TypeError("an expression cannot branch on an element. Use where")
@@ -108,6 +129,13 @@ exp = partial(Expression, "exp")
 log = partial(Expression, "log")
 sqrt = partial(Expression, "sqrt")
 tanh = partial(Expression, "tanh")
+log2 = partial(Expression, "log2")
+sin = partial(Expression, "sin")
+cos = partial(Expression, "cos")
+power = partial(Expression, "power")
+quotient = partial(Expression, "quotient")
+fmod = partial(Expression, "fmod")
+copysign = partial(Expression, "copysign")
 fma = partial(Expression, "fma")
 normal_tail = partial(Expression, "normal_tail")
 
@@ -126,7 +154,7 @@ _TRACING = _Tracing(convert=convert)
 
 def trace(function: Callable[..., Expression], inputs: Sequence[Input], dtype: str) -> Formula:
     """The formula of `function`, which takes an expression for each input."""
-    variables = [Expression("input") for _ in inputs]
+    variables = [Expression("input", text=each.dtype) for each in inputs]
     result = function(*variables)
     numbers = {id(variable): at for at, variable in enumerate(variables)}
     terms: list[Term] = []
@@ -143,8 +171,10 @@ def trace(function: Callable[..., Expression], inputs: Sequence[Input], dtype: s
 
 
 @cache
-def formula_of(function: Callable[..., Expression], dtype: str, *arguments: Input | str) -> Formula:
-    """For one op. An argument that is text, such as a relation, is passed on as it is."""
+def formula_of(
+    function: Callable[..., Expression], dtype: str, *arguments: Input | str | None
+) -> Formula:
+    """For one op. An argument that is None, or text such as a relation, is passed on as it is."""
 
     def with_text(*variables: Expression) -> Expression:
         rest = iter(variables)
@@ -153,15 +183,9 @@ def formula_of(function: Callable[..., Expression], dtype: str, *arguments: Inpu
     return trace(with_text, [each for each in arguments if isinstance(each, Input)], dtype)
 
 
-def compute(function: Callable[..., Expression], primitives: Primitives, /, **args: Any) -> Any:
-    """An op's unrounded result, worked out at once by primitives that take whole arrays."""
-    described = (each if isinstance(each, str) else Input("float32") for each in args.values())
-    return formula_of(function, "float32", *described).evaluate(primitives, operands_of(args))
-
-
 def operands_of(args: Mapping[str, Any]) -> list[Any]:
     """Of an elementwise call's arguments, those that are its formula's inputs."""
-    return [each for each in args.values() if not isinstance(each, str | tuple)]
+    return [each for each in args.values() if not isinstance(each, str | tuple | None)]
 
 
 def same(x: Expression) -> Expression:

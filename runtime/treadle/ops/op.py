@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
 from treadle.ops.formulas import Formula
-from treadle_interfaces import InvalidArgumentError, TensorOps
+from treadle_interfaces import DataType, InvalidArgumentError, TensorOps
 
 T = TypeVar("T")
 
@@ -44,6 +44,8 @@ class Call:
     """Which of `inputs` it may write to."""
     formula: Formula | None = None
     """What it computes, if it is elementwise."""
+    promotes_to: DataType | None = None
+    """The dtype that its numeric operands meet in. An engine sees them already converted."""
     parts: tuple[Part, ...] = ()
     """For a fused call: the calls that it stands for, in order."""
     results: tuple[int, ...] = ()
@@ -56,6 +58,10 @@ class Call:
             items = value if isinstance(value, tuple) else (value,)
             found += [item for item in items if isinstance(item, _LAYOUTS)]
         return found
+
+    def must_convert(self, operand: Any) -> bool:
+        """Whether a tensor among its inputs is narrower than the dtype that they meet in."""
+        return self.promotes_to is not None and operand.dtype not in (self.promotes_to, "bool")
 
     def bind(self, operands: Iterable[Any]) -> tuple[dict[str, Any], list[Any]]:
         """`args` with the operands in place of their layouts, and the operands that are left."""
@@ -96,6 +102,7 @@ def gives(
     can_fault: bool = False,
     mutates: tuple[int, ...] = (),
     formula: Formula | None = None,
+    promotes_to: DataType | None = None,
     **settled: Any,
 ) -> Call:
     """A rule's answer. `settled` replaces arguments, such as a negative axis, by plainer ones."""
@@ -108,6 +115,7 @@ def gives(
         can_fault=can_fault,
         mutates=mutates,
         formula=formula,
+        promotes_to=promotes_to,
     )
 
 

@@ -11,12 +11,12 @@ from treadle_interfaces import DTypeError, ShapeError
 
 
 def _parts(tensors: Any) -> Layout:
+    """The shape of the first, with the dtype that they all meet in."""
     if not isinstance(tensors, tuple) or not tensors:
         raise DTypeError(f"tensors must be a list of at least one tensor, got {tensors!r}")
     named = {f"tensors[{at}]": part for at, part in enumerate(tensors)}
-    checks.same_dtype(**{name: checks.tensor(name, part) for name, part in named.items()})
-    first: Layout = tensors[0]
-    return first
+    dtype = checks.promoted(**{name: checks.tensor(name, part) for name, part in named.items()})
+    return dense(tensors[0].shape, dtype)
 
 
 @Op
@@ -31,7 +31,7 @@ def concat(tensors: Any, axis: Any = 0) -> Call:
         ):
             raise ShapeError(f"{first.shape} and {part.shape} differ in more than axis {axis}")
     length = sum(part.shape[axis] for part in tensors)
-    return gives(dense((*before, length, *after), first.dtype), axis=axis)
+    return gives(dense((*before, length, *after), first.dtype), promotes_to=first.dtype, axis=axis)
 
 
 @Op
@@ -41,7 +41,7 @@ def stack(tensors: Any, axis: Any = 0) -> Call:
     for at, part in enumerate(tensors):
         checks.shaped(f"tensors[{at}]", part, first.shape, "tensors[0]")
     shape = (*first.shape[:axis], len(tensors), *first.shape[axis:])
-    return gives(dense(shape, first.dtype), axis=axis)
+    return gives(dense(shape, first.dtype), promotes_to=first.dtype, axis=axis)
 
 
 @stack.composed(needs="concat")

@@ -22,12 +22,12 @@ class Family:
     build: Build
 
     def call(self, choose: Choices) -> Call | None:
-        """None if no engine would see it: the op refuses it, or there is nothing to compute."""
+        """None if no engine would see it: it is refused, promoted first, or computes nothing."""
         try:
             call = self.build(choose, self._check)
         except InvalidArgumentError:
             return None
-        if call is None or call.views:
+        if call is None or call.views or any(map(call.must_convert, call.inputs)):
             return None
         is_empty = call.outputs and not any(layout.size for layout in call.outputs)
         return None if is_empty else call

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
             "attention",
             "axes",
             "claims",
+            "elementwise",
             "graphs",
             "lifecycle",
             "memory",
@@ -28,6 +29,7 @@ pytest.register_assert_rewrite(
 from treadle_testkit.conformance.attention import AttentionTests  # noqa: E402
 from treadle_testkit.conformance.axes import AxisTests  # noqa: E402
 from treadle_testkit.conformance.claims import ClaimTests  # noqa: E402
+from treadle_testkit.conformance.elementwise import ElementwiseTests  # noqa: E402
 from treadle_testkit.conformance.graphs import GraphTests  # noqa: E402
 from treadle_testkit.conformance.lifecycle import LifecycleTests  # noqa: E402
 from treadle_testkit.conformance.memory import MemoryTests  # noqa: E402
@@ -45,6 +47,7 @@ class BackendConformance(
     GraphTests,
     QuantizedTests,
     ValueTests,
+    ElementwiseTests,
     AttentionTests,
     TensorTests,
     LifecycleTests,

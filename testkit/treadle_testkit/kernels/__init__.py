@@ -1,7 +1,7 @@
 """The mock's ops, in NumPy. Each takes its op's checked arguments, with floats as float32.
 
 Each module of this package holds one group of ops, and names their kernels in its `KERNELS`.
-An op that has a composition needs no kernel.
+Only an elementwise op's floats keep their own dtype. An op that has a composition needs no kernel.
 """
 
 from importlib import import_module

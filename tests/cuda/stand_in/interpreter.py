@@ -107,9 +107,10 @@ def _convert_float(data, source, target, rounding):
 
 
 def _library_function(formula):
-    def function(x):
-        result = formula(x.handle.data.astype(np.float64)).astype(np.float32)
-        return tl.tensor(TensorHandle(result, tl.float32), x.type)
+    def function(*operands):
+        result = formula(*(x.handle.data.astype(np.float64) for x in operands)).astype(np.float32)
+        widest = max(operands, key=lambda x: len(x.shape))
+        return tl.tensor(TensorHandle(result, tl.float32), widest.type)
 
     return function
 
@@ -130,6 +131,11 @@ _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False
 stock._convert_float = _convert_float
 stock.ReduceOps.min_max = _extreme
 libdevice.exp = _library_function(np.exp)
+libdevice.log2 = _library_function(np.log2)
+libdevice.sin = _library_function(np.sin)
+libdevice.cos = _library_function(np.cos)
+libdevice.pow = _library_function(np.power)
+libdevice.fmod = _library_function(np.fmod)
 libdevice.tanh = _library_function(np.tanh)
 libdevice.erfc = _library_function(np.vectorize(math.erfc))
 libdevice.sinpi = _library_function(lambda x: np.sin(np.pi * x))

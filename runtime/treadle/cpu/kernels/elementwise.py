@@ -33,7 +33,9 @@ _BLOCK_SIDE = 64
 _BLOCK_AREA = _BLOCK_SIDE**2
 _BEYOND_CACHE = 16 << 20
 """An output of this many bytes leaves the cache before it is read, so it is stored past it."""
-_COSTLY = frozenset({"exp", "log", "sqrt", "tanh", "normal_tail"})
+_COSTLY = frozenset(
+    {"exp", "log", "sqrt", "tanh", "normal_tail", "log2", "sin", "cos", "power", "quotient", "fmod"}
+)
 
 
 class Blocks(NamedTuple):

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.cpu.vector import functions, lanes
+from treadle.cpu.vector import functions, lanes, wide_functions
 from treadle.cpu.vector.access import gather, load_row, scatter, stack, store_tile, stream_out
 from treadle.cpu.vector.bridge import Static, primitive
 from treadle.cpu.vector.pointer import ADDRESS, DTYPES, Pointer
-from treadle.cpu.vector.tile import LANES, Tile, emit, repeated, select, unified
+from treadle.cpu.vector.tile import LANES, Tile, combine, emit, repeated, select, unified
 from treadle.ops.formulas import OPERATORS, Formula, Primitives
 
 ROW_STRIDE, COLUMN_STRIDE, STRIDES = range(3)
@@ -45,6 +45,14 @@ _PRIMITIVES: Primitives = {
     "maximum": _maximum,
     "exp": functions.exp,
     "log": functions.log,
+    "log2": functions.log2,
+    "sin": wide_functions.sin,
+    "cos": wide_functions.cos,
+    "power": wide_functions.power,
+    "quotient": wide_functions.quotient,
+    "fmod": wide_functions.fmod,
+    "copysign": wide_functions.copysign,
+    "rshift": lambda a, b: combine(a.kind, emit().ashr, a, b.to(a.kind)),
     "sqrt": lanes.sqrt,
     "tanh": functions.tanh,
     "fma": lanes.fma,

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from treadle.cpu.vector.bridge import primitive
 from treadle.cpu.vector.lanes import fma, minimum
 from treadle.cpu.vector.tile import Tile, select
+from treadle.ops.polynomials import fitted, horner
 
 ROUNDER = 1.5 * 2**23
 """Adding this rounds a small float32 to an integer, and leaves that integer in the low bits."""
@@ -22,11 +24,7 @@ _LAST_DEVIATION = 13.27
 _LN2_HIGH = 355 / 512  # So few bits that its product with any exponent is exact.
 
 
-def _polynomial(x: Tile, coefficients: Sequence[float]) -> Tile:
-    result = Tile.of(float(coefficients[-1]))
-    for coefficient in reversed(coefficients[:-1]):
-        result = fma(result, x, float(coefficient))
-    return result
+_polynomial: Callable[[Tile, Sequence[float]], Tile] = partial(horner, fma)
 
 
 @primitive
@@ -42,16 +40,35 @@ def exp(x: Any) -> Any:
     return select(x < -86.0, 0.0, series * half_power)
 
 
-@primitive
-def log(x: Tile) -> Tile:
+def split_exponent(x: Tile) -> tuple[Tile, Tile]:
+    """`power` and `m`, where a positive `x` is `2**power * m`, and `m * m` is from 1/2 to 2."""
     tiny = x < 2.0**-126
     bits = select(tiny, x * 2.0**24, x).bits_as("int32")
-    # x is 2**power * m, with m from sqrt(1/2) to sqrt(2), and log(m) is 2 * atanh(s).
     biased = bits + (0x3F800000 - 0x3F3504F3) >> 23
     m = (bits - (biased - 127 << 23)).bits_as("float32")
-    power, s = (biased - 127).to("float32") - select(tiny, 24.0, 0.0), (m - 1) / (m + 1)
-    result = fma(power, math.log(2), s * _polynomial(s * s, [2 / n for n in range(1, 10, 2)]))
+    return (biased - 127).to("float32") - select(tiny, 24.0, 0.0), m
+
+
+def or_log_of_edge(x: Tile, result: Tile) -> Tile:
+    """`result` where `x` is positive and finite, and elsewhere what any logarithm gives."""
     return select(x > 0, select(x < math.inf, result, x), select(x == 0, -math.inf, math.nan))
+
+
+def _logarithm(x: Tile, log_of_base: float) -> Tile:
+    power, m = split_exponent(x)
+    s = (m - 1) / (m + 1)  # log(m) is 2 * atanh(s).
+    series = _polynomial(s * s, [2 / n / log_of_base for n in range(1, 10, 2)])
+    return or_log_of_edge(x, fma(power, math.log(2) / log_of_base, s * series))
+
+
+@primitive
+def log(x: Tile) -> Tile:
+    return _logarithm(x, 1)
+
+
+@primitive
+def log2(x: Tile) -> Tile:
+    return _logarithm(x, math.log(2))
 
 
 @primitive
@@ -60,28 +77,22 @@ def tanh(x: Tile) -> Tile:
     return select(abs(x) < 0.25, near_zero, 1 - 2 / (exp(x + x) + 1))
 
 
-def _fitted(fn: Callable[[Any], Any], degree: int, low: float, high: float) -> list[float]:
-    """The coefficients of a polynomial that is close to `fn` from `low` to `high`."""
-    fit = np.polynomial.Chebyshev.interpolate(fn, degree, domain=[low, high])
-    return list(fit.convert(kind=np.polynomial.Polynomial).coef)
-
-
 @primitive
 def normal_tail(x: Tile) -> Tile:
     """The chance that a standard normal value exceeds `x`, for `x` from 0 up."""
     x = minimum(x, _LAST_DEVIATION)
 
     # It is exp(-x**2 / 2) * t * p(t) for t = 1 / (x + 4), and p is nearly a polynomial.
-    def smooth_part(ts: Any) -> Any:
-        zs = (1 / ts - 4) / math.sqrt(2)
-        return np.array([math.erfc(z) * math.exp(z * z) / 2 for z in zs]) / ts
+    def smooth_part(t: float) -> float:
+        z = (1 / t - 4) / math.sqrt(2)
+        return math.erfc(z) * math.exp(z * z) / 2 / t
 
     t, square, rate = 1 / (x + 4), x * x, -0.5 / math.log(2)
     shifted = fma(square, rate, ROUNDER + 127)
     rest = fma(square, rate, ROUNDER + 127 - shifted)
     power = (shifted.bits_as("int32") << 23).bits_as("float32")
-    bell = _polynomial(rest, _fitted(np.exp2, 5, -0.5, 0.5)) * power
-    smooth = _polynomial(t, _fitted(smooth_part, 8, 1 / (_LAST_DEVIATION + 4), 1 / 4))
+    bell = _polynomial(rest, fitted(np.exp2, 5, -0.5, 0.5)) * power
+    smooth = _polynomial(t, fitted(smooth_part, 8, 1 / (_LAST_DEVIATION + 4), 1 / 4))
     tail: Tile = bell * t * smooth
     return tail
 

@@ -34,7 +34,7 @@ class Instruction:
     number: float | None = None
     """A constant's value."""
     target: Any = None
-    """The type that a conversion gives."""
+    """The type of a constant, or the one that a conversion gives."""
     low: int | None = None
     high: int | None = None
     """The bounds of that type, if it is an integer."""
@@ -74,6 +74,12 @@ def _unary(NAME: tl.constexpr, x):
         result = libdevice.exp(x)
     elif NAME == "log":
         result = tl.log(x)
+    elif NAME == "log2":
+        result = libdevice.log2(x)
+    elif NAME == "sin":
+        result = libdevice.sin(x)
+    elif NAME == "cos":
+        result = libdevice.cos(x)
     elif NAME == "sqrt":
         result = tl.sqrt_rn(x)
     elif NAME == "tanh":
@@ -81,6 +87,26 @@ def _unary(NAME: tl.constexpr, x):
     else:
         tl.static_assert(NAME == "normal_tail")
         result = 0.5 * libdevice.erfc(x * 0.7071067811865476)
+    return result
+
+
+@triton.jit
+def _copysign(a, b):
+    size = a.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    sign = b.to(tl.int32, bitcast=True) >> 31 << 31
+    return (size | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _power(a, b):
+    if a.dtype.is_floating():
+        result = libdevice.pow(a, b)
+    else:  # Square and multiply, for each bit of the exponent.
+        a, b = tl.broadcast(a, b)
+        result = tl.full(a.shape, 1, a.dtype)
+        for _ in range(a.dtype.primitive_bitwidth):
+            result = tl.where((b & 1) != 0, result * a, result)
+            a, b = a * a, b >> 1
     return result
 
 
@@ -98,6 +124,24 @@ def _binary(NAME: tl.constexpr, a, b):
         result = tl.where((a < b) | (a != a), a, b)
     elif NAME == "maximum":
         result = tl.where((a > b) | (a != a), a, b)
+    elif NAME == "and_":
+        result = a & b
+    elif NAME == "or_":
+        result = a | b
+    elif NAME == "xor":
+        result = a ^ b
+    elif NAME == "lshift":
+        result = a << b
+    elif NAME == "rshift":
+        result = a >> b
+    elif NAME == "quotient":
+        result = a // b
+    elif NAME == "fmod":
+        result = libdevice.fmod(a, b)
+    elif NAME == "copysign":
+        result = _copysign(a, b)
+    elif NAME == "power":
+        result = _power(a, b)
     elif NAME == "eq":
         result = a == b
     elif NAME == "ne":
@@ -117,7 +161,7 @@ def _binary(NAME: tl.constexpr, a, b):
 @triton.jit
 def _term(values, TERM: tl.constexpr):
     if TERM.primitive == "constant":
-        result = tl.full((), TERM.number, tl.float32)
+        result = tl.full((), TERM.number, TERM.target)
     elif TERM.primitive == "convert":
         result = _convert(values[TERM.first], TERM.target, TERM.low, TERM.high)
     elif TERM.primitive == "where":
@@ -147,7 +191,10 @@ def map_elements(out, operands, sizes, count, PROGRAM: tl.constexpr, BLOCK: tl.c
 def _instruction(term: Term) -> Instruction:
     instruction = Instruction(term.primitive, *term.arguments)
     if term.primitive == "constant":
-        return replace(instruction, number=json.loads(term.text))
+        number = json.loads(term.text)
+        # Beside any other type, an int8 takes that type.
+        target = tl.int8 if isinstance(number, int) else tl.float32
+        return replace(instruction, number=number, target=target)
     if term.primitive != "convert":
         return instruction
     dtype = DataType(term.text)

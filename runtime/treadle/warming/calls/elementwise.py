@@ -1,6 +1,7 @@
 """Every elementwise op, found by its class, and the ops that only copy or fill."""
 
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 from treadle.ops import PUBLIC, Call, internal
@@ -16,20 +17,21 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
 """The values of each parameter that is not an operand."""
 
 
-def _elementwise(names: tuple[str, ...], choose: Choices, op: Check) -> Call:
+def _elementwise(parameters: tuple[Parameter, ...], choose: Choices, op: Check) -> Call:
     shape, dtype = (choose.size(), choose.size()), choose.any_type()
 
-    def operand() -> Any:
-        return choose.one_of(choose.tensor(choose.any_type(dtype), *shape), 2, 0.5, True)
+    def argument(parameter: Parameter) -> Any:
+        if parameter.name in _SETTINGS:
+            return choose.one_of(*_SETTINGS[parameter.name])
+        absent = [None] if parameter.default is None else []
+        return choose.one_of(choose.tensor(choose.any_type(dtype), *shape), 2, 0.5, True, *absent)
 
-    return op(
-        *(choose.one_of(*_SETTINGS[name]) if name in _SETTINGS else operand() for name in names)
-    )
+    return op(*map(argument, parameters))
 
 
 for _op in PUBLIC.values():
     if isinstance(_op, Elementwise):
-        family(_op)(partial(_elementwise, tuple(_op.signature.parameters)))
+        family(_op)(partial(_elementwise, tuple(_op.signature.parameters.values())))
 
 
 @family(internal.copy)
