@@ -79,7 +79,7 @@ def test_a_copy_is_checked_as_a_new_model_is():
 
 @pytest.mark.parametrize(
     ("name", "cure"),
-    [("softmx", "mean 'softmax'"), ("RMSNorm", "mean 'rms_norm'"), ("fft", "one of: abs, add")],
+    [("softmx", "mean 'softmax'"), ("RMSNorm", "mean 'rms_norm'"), ("fft", "one of: abs, acos")],
 )
 def test_an_unknown_op_is_refused_with_the_nearest_name(name, cure):
     with pytest.raises(pydantic.ValidationError, match=cure):

@@ -213,8 +213,8 @@ def indexed(layout: Layout, index: Any) -> View:
             raise OutOfRangeError(f"index: {item} is outside an axis of {layout.shape}") from None
         except (TypeError, ValueError):
             raise ShapeError(
-                f"index: {item!r} is not an integer, a valid slice, ... or None. "
-                "To pick rows by a tensor of ids, use ops.embedding"
+                f"index: {item!r} is not an integer, a valid slice, ..., None or a tensor. "
+                "To index by a list or an array, copy it in with backend.factory.from_numpy"
             ) from None
         if isinstance(chosen, range):
             shape.append(len(chosen))

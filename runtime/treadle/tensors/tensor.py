@@ -22,9 +22,10 @@ from treadle.core.layout import (
     quantized,
     reshaped,
 )
-from treadle.ops import Op, elementwise, internal, products
-from treadle.tensors import dlpack, host
+from treadle.ops import PUBLIC, Op, internal
+from treadle.tensors import dlpack, habits, host, indexing
 from treadle.tensors.memory import Buffer
+from treadle.tensors.operators import Operators
 from treadle_interfaces import (
     ComputeBackend,
     DataType,
@@ -67,6 +68,11 @@ class Owner:
     def acting_for(self, what: str) -> Owner:
         """Itself, unless it stands in for a backend while that captures a graph."""
         return self
+
+    def array_namespace(self, api_version: str | None) -> Any:
+        raise DeviceError(
+            "__array_namespace__: this host tensor has no backend. Move it with to_device(backend)"
+        )
 
     def require_readable(self, what: str) -> None:
         """Raise unless the host may now read this owner's tensors."""
@@ -127,22 +133,6 @@ class Operand(Generic[L]):
         return self
 
 
-def _operator(op: Op, reflected: bool = False) -> Any:
-    def method(self: Tensor, other: Any) -> Any:
-        return self.buffer.owner.apply(op, (other, self) if reflected else (self, other))
-
-    return method
-
-
-def _comparison(relation: str) -> Any:
-    def method(self: Tensor, other: Any) -> Any:
-        if not isinstance(other, Tensor | int | float | np.generic | np.ndarray | list):
-            return NotImplemented
-        return self.buffer.owner.apply(elementwise.compare, (self, other, relation))
-
-    return method
-
-
 def _is_corner(indices: Any, ndim: int) -> bool:
     try:
         return len(indices) == ndim
@@ -150,11 +140,10 @@ def _is_corner(indices: Any, ndim: int) -> bool:
         return False
 
 
-class Tensor(Operand[Layout]):
+class Tensor(Operand[Layout], Operators):
     """The `TensorLike` of every backend."""
 
     __slots__ = ()
-    __array_priority__ = 1000  # So that `np.float32(2) * tensor` is the tensor's to compute.
 
     @property
     def dtype(self) -> DataType:
@@ -208,7 +197,28 @@ class Tensor(Operand[Layout]):
         return source.alias(layout)
 
     def __getitem__(self, index: Any) -> Self:
-        return self.alias(*indexed(self.layout, index))
+        try:
+            return self.alias(*indexed(self.layout, index))
+        except ShapeError:  # Views are far commoner, so they do not pay for this search.
+            items = index if isinstance(index, tuple) else (index,)
+            if not any(map(indexing.is_tensor, items)):
+                raise
+        result: Self = indexing.gathered(self, items)
+        return result
+
+    __setitem__ = habits.refuse_assignment
+
+    @property
+    def T(self) -> Self:
+        if self.ndim != 2:
+            raise ShapeError(f"T: needs a matrix, not shape {self.shape}. Use mT or ops.permute")
+        return self.mT
+
+    @property
+    def mT(self) -> Self:
+        if self.ndim < 2:
+            raise ShapeError(f"mT: needs at least two axes, but the shape is {self.shape}")
+        return self.alias(self.layout.permuted([*range(self.ndim - 2), -1, -2]))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -217,9 +227,6 @@ class Tensor(Operand[Layout]):
 
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))
-
-    def __bool__(self) -> NoReturn:
-        raise DeviceError("a tensor has no truth value. Read it first, with item()")
 
     def to_dtype(self, dtype: DTypeLike) -> Self:
         dtype = DataType.parse(dtype)
@@ -254,25 +261,19 @@ class Tensor(Operand[Layout]):
         self.buffer.owner.require_readable("item")
         return self.to_numpy().item()
 
-    def _apply(self, op: Op, *args: Any) -> Self:
-        result: Self = self.buffer.owner.apply(op, (self, *args))
-        return result
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ShapeError(f"bool: shape {self.shape} is not one element. Use ops.any or ops.all")
+        return bool(self.item())
 
-    __add__, __radd__ = _operator(elementwise.add), _operator(elementwise.add, True)
-    __sub__, __rsub__ = _operator(elementwise.sub), _operator(elementwise.sub, True)
-    __mul__, __rmul__ = _operator(elementwise.mul), _operator(elementwise.mul, True)
-    __truediv__, __rtruediv__ = _operator(elementwise.div), _operator(elementwise.div, True)
-    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_comparison, elementwise.RELATIONS)
-    __hash__ = object.__hash__
+    def __int__(self) -> int:
+        return int(self.item())
 
-    def __abs__(self) -> Self:
-        return self._apply(elementwise.abs)
+    def __float__(self) -> float:
+        return float(self.item())
 
-    def __neg__(self) -> Self:
-        return self._apply(elementwise.mul, -1)
-
-    def __matmul__(self, other: TensorLike) -> Self:
-        return self._apply(products.matmul, other, False)
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return self.buffer.owner.acting_for("__array_namespace__").array_namespace(api_version)
 
     def _shared_array(self, what: str) -> NDArray[Any]:
         self.buffer.owner.require_readable(what)
@@ -303,6 +304,9 @@ class Tensor(Operand[Layout]):
         prefix = f"{type(self).__name__}("
         values = np.array2string(array, separator=", ", prefix=prefix, threshold=64, precision=4)
         return f"{prefix}{values}, shape={self.shape}, dtype={self.dtype}, device={self.device})"
+
+
+habits.explain_what_it_lacks(Tensor, list(PUBLIC))
 
 
 class Quantized(Operand[QuantLayout]):
