@@ -14,6 +14,8 @@ SUITES = {
     "quantized": "products:quantized",
     "avx2": "products:forced_to_avx2",
     "floats": "products:floats",
+    "windows": "sparse:windows",
+    "experts": "sparse:experts",
     "large": "ops:large",
     "small": "ops:small",
     "layouts": "ops:layouts",

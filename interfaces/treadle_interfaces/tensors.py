@@ -188,6 +188,8 @@ class KVCache(Protocol):
     @property
     def dim(self) -> int: ...
     @property
+    def value_dim(self) -> int: ...
+    @property
     def dtype(self) -> DataType: ...
     @property
     def device(self) -> Device: ...
@@ -289,5 +291,9 @@ class TensorFactory(Protocol):
         dim: int,
         dtype: DTypeLike = "float32",
         device: DeviceLike | None = None,
+        value_dim: int | None = None,
     ) -> KVCache:
-        """A cache of zeros with room for `pages * page_size` tokens."""
+        """A cache of zeros with room for `pages * page_size` tokens.
+
+        Keys are `dim` wide. So are values, unless `value_dim` says otherwise.
+        """

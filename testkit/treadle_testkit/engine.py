@@ -8,7 +8,7 @@ import numpy as np
 from treadle import quant
 from treadle.core.jobs import Job
 from treadle.core.layout import Layout
-from treadle.engine import Engine, Operands, Program
+from treadle.engine import EXTENSIONS, Engine, Operands, Program
 from treadle.ops import Call
 from treadle.tensors import host
 from treadle.tensors.memory import Block
@@ -19,15 +19,16 @@ from treadle_testkit.kernels import KERNELS
 
 
 def _contents(value: Any, widens: bool = True) -> Any:
-    """An argument as the kernels take it. A cache is a writable `[2, *cache.shape]`."""
+    """An argument as the kernels take it. A cache is its writable keys and values."""
     if isinstance(value, Tensor):
         array = host.view(value)
         return array.astype(np.float32, copy=False) if widens and value.dtype.is_float else array
     if isinstance(value, Quantized):
         return quant.dequantize(host.raw(value), value.qtype).reshape(value.shape)
     if isinstance(value, Cache):
-        size = 2 * np.prod(value.shape)
-        return host.raw(value).view(value.dtype.numpy)[:size].reshape(2, *value.shape)
+        ends = np.cumsum([np.prod(value.shape), np.prod(value.layout.value_shape)])
+        keys, values, _ = np.split(host.raw(value).view(value.dtype.numpy), ends)
+        return keys.reshape(value.shape), values.reshape(value.layout.value_shape)
     return tuple(map(_contents, value)) if isinstance(value, tuple) else value
 
 
@@ -35,6 +36,7 @@ class NumpyEngine(Engine):
     """Computes every op with real values, whichever device it claims to drive."""
 
     name = "mock"
+    extensions = EXTENSIONS
     keeps_order = True  # A test's log and script count on it.
 
     def __init__(self, device: Device, capabilities: BackendCapabilities) -> None:

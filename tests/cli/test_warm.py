@@ -129,7 +129,7 @@ def test_another_engine_is_asked_to_prepare_each_op_that_it_has(monkeypatch):
     with treadle.registry.isolated():
         treadle.registry.register("loom", lambda: backend)
         main(["warm", "--backend", "loom", "--ops", "linear", "exp", "--quant-types"])
-    assert prepared == {"linear", "exp"}
+    assert prepared == {"linear", "expert_linear", "exp"}
 
 
 def test_what_warm_compiles_serves_the_next_process(tmp_path):

@@ -101,6 +101,33 @@ def axis_calls(dtype):
     yield call("pad", x, (1, 2), "reflect")
 
 
+def choosing_calls(dtype):
+    logits, per_row = tensor(dtype, 8, 128256), tensor(F32, 8)
+    penalties = {"history": tensor(I32, 8, 64), "frequency_penalty": per_row, "presence_penalty": 1}
+    yield call("sample", logits, 1, 2, min_p=0.1, allowed=tensor(I32, 8, 4008), **penalties)
+
+
+def expert_calls(dtype):
+    shape = 64, 768, 2048
+    for weight in tensor(dtype, *shape), quantized(shape, QuantType.Q4_K):
+        for tokens, bias in (1, None), (1, tensor(F32, 64, 768)), (512, tensor(F32, 64, 768)):
+            x, ids = tensor(dtype, tokens, 2048), tensor(I32, tokens, 4)
+            yield call("linear", x, weight, bias, experts=ids)
+
+
+def windowed_calls(dtype, dim, value_dim):
+    k, v = (tensor(dtype, 2, 8, 2048, width) for width in (dim, value_dim))
+    cache, table = paged(4096, 16, 8, dim, dtype, value_dim), tensor(I32, 16, 256)
+    for tokens in 1, 512:
+        ids, options = tensor(I32, tokens), {"window": 512, "softcap": 50.0}
+        yield call(
+            "attention", tensor(dtype, 2, 32, tokens, dim), k, v, causal=tokens > 1, **options
+        )
+        yield call(
+            "paged_attention", tensor(dtype, tokens, 32, dim), cache, table, ids, ids, **options
+        )
+
+
 def attention_calls(dtype, dim):
     kv, table = tensor(dtype, 2, 8, 2048, dim), tensor(I32, 16, 256)
     for queries in 1, 2048:
@@ -109,7 +136,7 @@ def attention_calls(dtype, dim):
         yield call("attention", kv, kv, kv, mask=tensor("bool", 2, 1, queries, 2048))
     yield call("attention", kv, kv, kv, bias=tensor(F32, 8, 2048, 2048))
     for stored in dict.fromkeys([dtype, F16]):
-        cache = paged(4096, 16, 8, dim, stored)
+        cache = paged(4096, 16, 8, dim, stored, dim)
         for tokens in 1, 512:
             ids, new = tensor(I32, tokens), tensor(dtype, tokens, 8, dim)
             yield call("write_kv", cache, new, new, table, ids, ids)
@@ -202,6 +229,30 @@ def test_attention_uses_tensor_cores(compiled, dtype, dim):
 
 
 @exhaustive
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (128, 128)])
+def test_windowed_attention_uses_tensor_cores(compiled, dim, value_dim):
+    for each in windowed_calls(BF16, dim, value_dim):
+        for name, report in compiled(each).items():
+            assert "flash" not in name or report.count("HG?MMA")
+
+
+@exhaustive
+def test_penalties_and_masks_compile(compiled):
+    for each in choosing_calls(F32):
+        assert compiled(each)
+
+
+@exhaustive
+def test_expert_products_use_16_byte_loads_and_tensor_cores(compiled, target):
+    for each in expert_calls(BF16):
+        reports = compiled(each)
+        if "tiled_experts" in reports:
+            assert reports["tiled_experts"].count(TENSOR_CORE[target.capability])
+        else:
+            assert (reports.get("packed_pairs") or reports["float_pairs"]).count(WIDE_LOAD)
+
+
+@exhaustive
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_the_other_ops_compile(compiled, dtype):
     for each in *other_calls(dtype), *axis_calls(dtype):
@@ -231,6 +282,7 @@ def test_a_triton_with_other_hidden_arguments_is_refused(hidden):
 def test_these_tests_reach_every_kernel(target):
     weight = quantized((64, 64), QuantType.Q8_0)
     calls = [*other_calls(F32), *axis_calls(F32), *attention_calls(F32, 64)]
+    calls += [*expert_calls(F32), *choosing_calls(F32)]
     calls += [call("linear", tensor(F32, 1, 64), w) for w in (weight, tensor(F32, 64, 64))]
     calls += [call("linear", tensor(F32, 8, 4096), tensor(F32, 64, 4096))]
     calls += vision_calls(F32)

@@ -16,10 +16,15 @@ class ProductOps(Protocol):
         weight: TensorLike | QuantizedTensor,
         bias: TensorLike | None = None,
         precise: bool = False,
+        experts: TensorLike | None = None,
     ) -> TensorLike:
         """`x @ weight.T + bias`, with weight `[out, in]`.
 
         Against quantized weights `x` may be rounded to 8 bits, or to 16 when `precise`.
+
+        `experts` holds `[tokens, k]` ids, each of which picks a matrix of an `[experts, out, in]`
+        weight and a row of an `[experts, out]` bias. `x` is then `[tokens, in]` or
+        `[tokens, k, in]`, and the result is `[tokens, k, out]`. A negative id is an error.
         """
 
     def embedding(

@@ -19,6 +19,7 @@ from treadle.engine.state import DeviceState
 from treadle.ops import PUBLIC, Call, Op, bind_ops, internal
 from treadle.ops.composing import Composer
 from treadle.ops.empty import INDEX_CHECKS
+from treadle.ops.extensions import COMPOSED_EXTENSIONS
 from treadle.tensors.memory import size_class
 from treadle.tensors.tensor import Operand, Tensor
 from treadle_interfaces import (
@@ -136,12 +137,13 @@ class Dispatcher(DeviceState):
 
     def _prepare(self, op: Op, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
         call = op.check(*map(_described, args))
-        self._check_support(call)
+        self._check_support(op, call)
         program, layouts = None, call.outputs
         must_promote = any(map(call.must_convert, call.inputs))
+        is_known = self.engine.extensions.issuperset(call.extensions)
         if layouts and not any(layout.size for layout in layouts):
             program = _NOTHING
-        elif not (call.views or must_promote) and self.engine.packing(call) is None:
+        elif is_known and not (call.views or must_promote) and self.engine.packing(call) is None:
             with self.watching():
                 self.pool.require(op.name, sum(layout.nbytes for layout in layouts))
                 program = self.engine.prepare(call)
@@ -183,12 +185,15 @@ class Dispatcher(DeviceState):
                 _refuse(op.name, arg)
         return tuple(key)
 
-    def _check_support(self, call: Call) -> None:
+    def _check_support(self, op: Op, call: Call) -> None:
         can = self.capabilities
-        if call.op in PUBLIC and call.op not in can.supported_ops:
-            self.refuse(call.op, "this op")
+        if op.name in PUBLIC and op.name not in can.supported_ops:
+            self.refuse(op.name, "this op")
+        for extension in call.extensions:
+            if extension not in self.engine.extensions | COMPOSED_EXTENSIONS:
+                self.refuse(op.name, f"the argument {extension.partition('.')[2]}")
         for layout in *call.inputs, *call.outputs, *(layout for layout, _ in call.views):
-            self.check_layout(call.op, layout)
+            self.check_layout(op.name, layout)
         for what, amount, most in (
             ("a batch", call.batch, can.max_batch_size),
             ("a sequence", call.sequence, can.max_sequence_length),

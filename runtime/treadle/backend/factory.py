@@ -237,19 +237,25 @@ class Factory:
         dim: int,
         dtype: DTypeLike = "float32",
         device: DeviceLike | None = None,
+        value_dim: int | None = None,
     ) -> Cache:
         if current.job.recorder is not None:
             raise GraphError(
                 "kv_cache: a graph would keep this cache's contents from one replay to the next. "
                 "Make it before the capture"
             )
-        sizes = _float_layout("kv_cache", (pages, page_size, kv_heads, dim), dtype)
-        if not sizes.size:
-            raise ShapeError(f"kv_cache: every size must be positive, got {sizes.shape}")
-        dispatcher, layout = self._on("kv_cache", device), paged(*sizes.shape, sizes.dtype)
+        keys, values = (
+            _float_layout("kv_cache", (pages, page_size, kv_heads, width), dtype)
+            for width in (dim, dim if value_dim is None else value_dim)
+        )
+        for sizes in keys, values:
+            if not sizes.size:
+                raise ShapeError(f"kv_cache: every size must be positive, got {sizes.shape}")
+        dispatcher = self._on("kv_cache", device)
+        layout = paged(*keys.shape, keys.dtype, values.shape[-1])
         buffer = dispatcher.reserve("kv_cache", layout, lasting=True)
         cache = Cache(layout, buffer, buffer.block.address)
-        whole = dense((cache.nbytes // sizes.dtype.itemsize,), sizes.dtype)
+        whole = dense((cache.nbytes // keys.dtype.itemsize,), keys.dtype)
         with dispatcher.watching():
             target = Tensor(whole, buffer, cache.address)
             dispatcher.overwrite(target, internal.full, whole.shape, 0, whole.dtype)

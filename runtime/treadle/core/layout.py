@@ -89,13 +89,20 @@ class CacheLayout:
     kv_heads: int
     dim: int
     dtype: DataType
+    value_dim: int
 
     @property
     def shape(self) -> Shape:
+        """Of the keys."""
         return self.pages, self.page_size, self.kv_heads, self.dim
 
+    @property
+    def value_shape(self) -> Shape:
+        return self.pages, self.page_size, self.kv_heads, self.value_dim
+
     def __repr__(self) -> str:
-        return f"{self.dtype} cache{list(self.shape)}"
+        values = "" if self.value_dim == self.dim else f" with values of {self.value_dim}"
+        return f"{self.dtype} cache{list(self.shape)}{values}"
 
 
 AnyLayout: TypeAlias = Layout | QuantLayout | CacheLayout

@@ -17,7 +17,7 @@ from treadle.core.options import Options
 from treadle.core.process import cpu_quota
 from treadle.core.sizes import ALIGNMENT
 from treadle.cpu.target import TARGET
-from treadle.engine import Engine, Launch, Program
+from treadle.engine import EXTENSIONS, Engine, Launch, Program
 from treadle.engine.planning import has_planner
 from treadle.ops import PUBLIC, Call
 from treadle.quant import FORMATS
@@ -48,6 +48,7 @@ class CpuBackend(Backend):
 
 class CpuEngine(Engine):
     name = "cpu"
+    extensions = EXTENSIONS
     team: Team
 
     def __init__(self, threads: int) -> None:

@@ -19,7 +19,7 @@ from treadle.cuda.driver import Driver, Gpu
 from treadle.cuda.launcher import Launcher
 from treadle.cuda.packing import Packing
 from treadle.cuda.transfers import Transfers
-from treadle.engine import Engine, Launch, Program
+from treadle.engine import EXTENSIONS, Engine, Launch, Program
 from treadle.engine.planning import has_planner
 from treadle.ops import PUBLIC, Call, fused, internal, products
 from treadle.quant import FORMATS
@@ -51,6 +51,7 @@ class Session:
 
 class CudaEngine(Engine):
     name = "cuda"
+    extensions = EXTENSIONS
     kernels: CustomKernels[Any]
 
     def __init__(self, device: Device) -> None:

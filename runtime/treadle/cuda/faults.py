@@ -26,6 +26,8 @@ class Check:
     def error(self, value: int, end: int) -> InvalidArgumentError:
         if self.what in choice.SETTINGS:
             return choice.bad_setting(self.what, value)
+        if self.what == "allowed":
+            return choice.nothing_allowed(value)
         low = -end if self.low is None else self.low
         return checks.out_of_range(self.op, self.what, value, low, end)
 

@@ -76,9 +76,9 @@ class Plan(BasePlan):
         self.op, self.gpu = op, gpu
         self.steps: list[Step] = []
 
-    def check(self, what: str, low: int | None = 0) -> tuple[Any, ...]:
+    def check(self, what: str, low: int | None = 0, op: str | None = None) -> tuple[Any, ...]:
         """The argument with which a kernel calls `within`."""
-        return Check(self.op, what, low), Constant(low)
+        return Check(op or self.op, what, low), Constant(low)
 
     def splits(self, programs: int, most: int, per_processor: int = 2) -> int:
         """Into how many parts to cut a reduction, so that few programs still fill the GPU."""

@@ -68,6 +68,8 @@ class Engine(ABC):
     kernels: KernelManager | None = None
     keeps_order = False
     """Whether a graph must run its ops in the order in which they were called."""
+    extensions: frozenset[str] = frozenset()
+    """Which of `EXTENSIONS`, such as "attention.window", its programs honour."""
 
     @property
     def device_name(self) -> str:
@@ -121,7 +123,8 @@ class Engine(ABC):
                 current.job.checkpoint()
                 layouts = *call.inputs, *call.outputs
                 dtypes = {each.dtype for each in layouts if not isinstance(each, QuantLayout)}
-                if dtypes <= supported and (not call.parts or self.takes(call)):
+                is_known = dtypes <= supported and self.extensions.issuperset(call.extensions)
+                if is_known and (not call.parts or self.takes(call)):
                     self.prepare(call)
 
     def begin_replay(self) -> None:  # noqa: B027
@@ -149,7 +152,7 @@ class Engine(ABC):
         """The size of one quantized matrix, or of a cache, in this engine's layout."""
         if isinstance(layout, QuantLayout):
             return layout.shape[0] * row_nbytes(layout.qtype, layout.shape[1])
-        return 2 * prod(layout.shape) * layout.dtype.itemsize
+        return (prod(layout.shape) + prod(layout.value_shape)) * layout.dtype.itemsize
 
     def upload(self, tensor: Tensor, array: NDArray[Any]) -> None:
         """Fill a tensor from any array of its shape, converting as NumPy does.

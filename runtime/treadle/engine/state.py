@@ -87,6 +87,11 @@ class DeviceState(Owner):
         if isinstance(layout, CacheLayout):
             if not can.supports_paged_attention:
                 self.refuse(what, "paged attention")
+            if (
+                layout.value_dim != layout.dim
+                and "kv_cache.value_dim" not in self.engine.extensions
+            ):
+                self.refuse(what, "a value_dim other than dim")
         elif can.max_tensor_dims is not None and len(layout.shape) > can.max_tensor_dims:
             self.refuse(what, f"{len(layout.shape)} axes (at most {can.max_tensor_dims})")
 

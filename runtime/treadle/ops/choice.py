@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.core.layout import Layout, dense
+from treadle.core.sizes import ceil_div
 from treadle.ops import checks
 from treadle.ops.op import Call, Op, gives
 from treadle.ops.reductions import search
@@ -28,12 +29,26 @@ SETTINGS: dict[str, tuple[str, Callable[[float], bool]]] = {
     "top_k": ("zero or more", lambda value: value >= 0),
     "top_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "repetition_penalty": ("positive and finite", lambda value: 0 < value < math.inf),
+    "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
+    "frequency_penalty": ("finite", math.isfinite),
+    "presence_penalty": ("finite", math.isfinite),
 }
+
+NEUTRAL = {"min_p": 0.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+"""The settings that a call leaves out at these values, where they change nothing."""
+
+WORD_BITS = 32
+"""Tokens in each word of the mask `allowed`."""
 
 
 def bad_setting(name: str, row: int) -> InvalidArgumentError:
     """For engines, which check per-row settings while they run."""
     return InvalidArgumentError(f"sample: {name} must be {SETTINGS[name][0]}, but not in row {row}")
+
+
+def nothing_allowed(row: int) -> InvalidArgumentError:
+    """For engines, which read the mask while they run."""
+    return InvalidArgumentError(f"sample: allowed must allow a token, but has none in row {row}")
 
 
 def _choices(name: str, x: Any, axes: str) -> int:
@@ -73,7 +88,17 @@ def _setting(name: str, value: Any, rows: int) -> Any:
         return min(int(value), MAX_CHOICES)
     # Kernels compute in float32, where a valid setting must not become 0 or inf.
     bounds = np.finfo(np.float32)
-    return number and min(max(number, float(bounds.tiny)), float(bounds.max))
+    size = min(max(abs(number), float(bounds.tiny)), float(bounds.max))
+    return number and math.copysign(size, number)
+
+
+def _check_allowed(allowed: Any, rows: int, vocabulary: int) -> None:
+    if checks.tensor("allowed", allowed).dtype not in (DataType.INT32, DataType.UINT32):
+        raise DTypeError(
+            f"allowed must be int32 or uint32, with a bit for each token, got {allowed}"
+        )
+    words = ceil_div(vocabulary, WORD_BITS)
+    checks.shaped("allowed", allowed, (rows, words), f"{rows} rows of {vocabulary} bits")
 
 
 @Op
@@ -86,11 +111,18 @@ def sample(
     top_p: Any = 1.0,
     repetition_penalty: Any = 1.0,
     history: Any = None,
+    min_p: Any = 0.0,
+    frequency_penalty: Any = 0.0,
+    presence_penalty: Any = 0.0,
+    allowed: Any = None,
 ) -> Call:
     if not _choices("logits", logits, "rows, vocabulary"):
         raise ShapeError(f"there is no token to draw from shape {logits.shape}")
     rows = logits.shape[0]
-    given = seeds, positions, temperature, top_k, top_p, repetition_penalty
+    given = (
+        *(seeds, positions, temperature, top_k, top_p, repetition_penalty),
+        *(min_p, frequency_penalty, presence_penalty),
+    )
     settings = {
         name: _setting(name, value, rows)
         for name, value in zip(("seeds", "positions", *SETTINGS), given, strict=True)
@@ -98,7 +130,16 @@ def sample(
     if history is not None:
         length = checks.indices("history", history, "rows, n").shape[1]
         checks.shaped("history", history, (rows, length), "the rows of logits")
-    elif repetition_penalty != 1:
-        raise InvalidArgumentError("repetition_penalty needs history, the ids that it applies to")
-    can_fault = history is not None or any(isinstance(settings[name], Layout) for name in SETTINGS)
+    else:
+        for name, off in (
+            ("repetition_penalty", 1),
+            ("frequency_penalty", 0),
+            ("presence_penalty", 0),
+        ):
+            if settings[name] != off:
+                raise InvalidArgumentError(f"{name} needs history, the ids that it applies to")
+    if allowed is not None:
+        _check_allowed(allowed, *logits.shape)
+    checked_as_it_runs = history, allowed, *(settings[name] for name in SETTINGS)
+    can_fault = any(isinstance(value, Layout) for value in checked_as_it_runs)
     return gives(dense((rows,), DataType.INT64), batch=rows, can_fault=can_fault, **settings)

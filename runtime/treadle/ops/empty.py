@@ -23,12 +23,25 @@ def _embedding(apply: Apply, table: Any, ids: Any, **_: Any) -> None:
         apply(products.embedding, (_zeros(apply, table.shape[0], 1), ids, "float32"))
 
 
+def _linear(apply: Apply, weight: Any, experts: Any = None, **_: Any) -> None:
+    if experts is not None and experts.size:
+        x, weight = _zeros(apply, experts.shape[0], 1), _zeros(apply, weight.shape[0], 1, 1)
+        apply(products.linear, (x, weight, None, False, experts))
+
+
 def _paged_attention(
-    apply: Apply, cache: Any, block_table: Any, sequences: Any, positions: Any, **_: Any
+    apply: Apply,
+    cache: Any,
+    block_table: Any,
+    sequences: Any,
+    positions: Any,
+    window: int | None = None,
+    **_: Any,
 ) -> None:
     if sequences.size:
         q = _zeros(apply, sequences.size, cache.kv_heads, cache.dim)
-        apply(attention.paged_attention, (q, cache, block_table, sequences, positions, None, None))
+        places = block_table, sequences, positions
+        apply(attention.paged_attention, (q, cache, *places, None, None, window, None))
 
 
 def _gather(op: Op, apply: Apply, x: Any, indices: Any, axis: int) -> None:
@@ -38,6 +51,7 @@ def _gather(op: Op, apply: Apply, x: Any, indices: Any, axis: int) -> None:
 
 INDEX_CHECKS: dict[str, Callable[..., None]] = {
     "embedding": _embedding,
+    "linear": _linear,
     "paged_attention": _paged_attention,
     "take": partial(_gather, placing.take),
     "take_along_axis": partial(_gather, placing.take_along_axis),

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
+from treadle.ops.extensions import EXTENSIONS
 from treadle.ops.formulas import Formula
 from treadle_interfaces import DataType, InvalidArgumentError, TensorOps
 
@@ -31,7 +32,10 @@ class Call:
     outputs: tuple[Layout, ...] = ()
     """Contiguous, except that an elementwise op's may be transposed as its operands are."""
     args: dict[str, Any] = field(default_factory=dict)
-    """Every argument by name: a layout for each tensor, and the rest in their plainest form."""
+    """Every argument by name: a layout for each tensor, and the rest in their plainest form.
+
+    An argument that is an extension is left out while it has its default.
+    """
     views: tuple[View, ...] = ()
     """For an op that computes nothing: its results, as views of the first argument."""
     returns_tuple: bool = False
@@ -50,6 +54,8 @@ class Call:
     """For a fused call: the calls that it stands for, in order."""
     results: tuple[int, ...] = ()
     """For a fused call: the numbers of the tensors that are its outputs."""
+    extensions: tuple[str, ...] = ()
+    """Those that it uses. See `treadle.ops.extensions`."""
 
     @property
     def inputs(self) -> list[AnyLayout]:
@@ -133,6 +139,12 @@ class Op:
         like = like or rule
         self.name, self._rule, self._defaults = like.__name__, rule, like.__defaults__ or ()
         self.signature = inspect.signature(like)
+        self._extensions = {
+            name: parameter.default
+            for name, parameter in self.signature.parameters.items()
+            if f"{self.name}.{name}" in EXTENSIONS
+        }
+        """The last parameters, with their defaults."""
         self.composition: Composition | None = None
 
     def composed(self, needs: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -145,13 +157,21 @@ class Op:
         return register
 
     def check(self, *args: Any) -> Call:
+        """Takes the arguments in order. Those that are extensions may be left off."""
+        if self._extensions and (missing := len(self.signature.parameters) - len(args)):
+            args += tuple(self._extensions.values())[-missing:]
         try:
             call = self._rule(*args)
         except InvalidArgumentError as error:
             raise type(error)(f"{self.name}: {str(error).removeprefix(': ')}") from None
-        call.op = self.name
+        call.op = call.op or self.name
         given = zip(self.signature.parameters, args, strict=True)
         call.args = {name: call.args.get(name, value) for name, value in given}
+        for name, default in self._extensions.items():
+            if call.args[name] == default:
+                del call.args[name]
+            else:
+                call.extensions += (f"{self.name}.{name}",)
         return call
 
     def function(self, apply: Callable[["Op", tuple[Any, ...]], Any]) -> Callable[..., Any]:

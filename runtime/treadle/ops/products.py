@@ -5,9 +5,11 @@ from typing import Any
 
 from treadle.core.layout import Layout, QuantLayout, dense
 from treadle.ops import checks
-from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, DTypeError, ShapeError
+
+EXPERT_LINEAR = "expert_linear"
+"""The `op` of a call of `linear` with `experts`, so that nothing takes it for a plain product."""
 
 
 def _matrix(name: str, value: Any, axes: str) -> Layout | QuantLayout:
@@ -34,28 +36,48 @@ def matmul(a: Any, b: Any, transpose_b: Any = False) -> Call:
     return gives(out, batch=prod(batch[:1]), transpose_b=transpose_b)
 
 
-@Op
-def linear(x: Any, weight: Any, bias: Any = None, precise: Any = False) -> Call:
-    checks.floats("x", x, "..., in")
-    outputs, inputs = _matrix("weight", weight, "out, in").shape
+def _check_features(x: Layout, weight: Layout | QuantLayout) -> None:
+    outputs, inputs = weight.shape[-2:]
     if x.shape[-1] != inputs:
         raise ShapeError(
             f"x has {x.shape[-1]} features (shape {x.shape}) "
             f"but the weight expects {inputs} (shape {weight.shape})"
             + (". A weight is [out, in], so transpose it" if x.shape[-1] == outputs else "")
         )
+
+
+def _expert_linear(x: Layout, weight: Any, bias: Any, precise: bool, experts: Any) -> Call:
+    tokens, k = checks.indices("experts", experts, "tokens, k").shape
+    if not isinstance(weight, QuantLayout):
+        checks.floats("weight", weight)
+    if len(weight.shape) != 3:
+        raise ShapeError(f"with experts, weight must be [experts, out, in], got {weight.shape}")
+    if x.shape[:-1] not in ((tokens,), (tokens, k)):
+        raise ShapeError(
+            f"x has shape {x.shape} but must be [{tokens}, in] or [{tokens}, {k}, in], "
+            f"to match experts of shape {experts.shape}"
+        )
+    _check_features(x, weight)
+    if bias is not None:
+        checks.shaped("bias", checks.floats("bias", bias), weight.shape[:2], "the experts' rows")
+    call = gives(dense((tokens, k, weight.shape[1]), x.dtype), can_fault=True, precise=precise)
+    call.op = EXPERT_LINEAR
+    return call
+
+
+@Op
+def linear(
+    x: Any, weight: Any, bias: Any = None, precise: Any = False, experts: Any = None
+) -> Call:
+    checks.floats("x", x, "..., in")
+    precise = checks.flag("precise", precise)
+    if experts is not None:
+        return _expert_linear(x, weight, bias, precise, experts)
+    outputs = _matrix("weight", weight, "out, in").shape[0]
+    _check_features(x, weight)
     if bias is not None:
         checks.shaped("bias", checks.floats("bias", bias), (outputs,), "the weight's rows")
-    return gives(dense((*x.shape[:-1], outputs), x.dtype), precise=checks.flag("precise", precise))
-
-
-@linear.composed(needs="matmul add")
-def _composed_linear(
-    ops: Composer, x: Value, weight: Value, bias: Value | None, precise: bool
-) -> Value:
-    rows = ops.wide(x).reshape((prod(x.shape[:-1]), x.shape[-1]))
-    product = ops.shifted(ops.matmul(rows, ops.wide(weight), True), bias)
-    return ops.cast(x.dtype, product).reshape((*x.shape[:-1], weight.shape[0]))
+    return gives(dense((*x.shape[:-1], outputs), x.dtype), precise=precise)
 
 
 @Op

@@ -369,5 +369,9 @@ class Cache(Operand[CacheLayout]):
         return self.layout.dim
 
     @property
+    def value_dim(self) -> int:
+        return self.layout.value_dim
+
+    @property
     def dtype(self) -> DataType:
         return self.layout.dtype

@@ -16,6 +16,7 @@ pytest.register_assert_rewrite(
             "axes",
             "claims",
             "elementwise",
+            "extensions",
             "graphs",
             "lifecycle",
             "memory",
@@ -30,6 +31,7 @@ from treadle_testkit.conformance.attention import AttentionTests  # noqa: E402
 from treadle_testkit.conformance.axes import AxisTests  # noqa: E402
 from treadle_testkit.conformance.claims import ClaimTests  # noqa: E402
 from treadle_testkit.conformance.elementwise import ElementwiseTests  # noqa: E402
+from treadle_testkit.conformance.extensions import ExtensionTests  # noqa: E402
 from treadle_testkit.conformance.graphs import GraphTests  # noqa: E402
 from treadle_testkit.conformance.lifecycle import LifecycleTests  # noqa: E402
 from treadle_testkit.conformance.memory import MemoryTests  # noqa: E402
@@ -49,6 +51,7 @@ class BackendConformance(
     ValueTests,
     ElementwiseTests,
     AttentionTests,
+    ExtensionTests,
     TensorTests,
     LifecycleTests,
 ):

@@ -56,8 +56,10 @@ def _scrambled(backend: ComputeBackend, array: Array, random: np.random.Generato
 
 def _filled_cache(backend: ComputeBackend, contents: Pages) -> KVCache:
     pages, page_size, kv_heads, dim = contents.keys.shape
-    cache = backend.factory.kv_cache(pages, page_size, kv_heads, dim, contents.keys.dtype)
+    value_dim = contents.values.shape[-1]
+    widths: dict[str, Any] = {} if value_dim == dim else {"value_dim": value_dim}
+    cache = backend.factory.kv_cache(pages, page_size, kv_heads, dim, contents.keys.dtype, **widths)
     slots = np.arange(pages * page_size, dtype=np.int32)
-    k, v = (part.reshape(-1, kv_heads, dim) for part in contents)
+    k, v = (part.reshape(-1, *part.shape[2:]) for part in contents)
     backend.ops.write_kv(cache, *place(backend, [k, v, slots[None, :pages], 0 * slots, slots]))
     return cache

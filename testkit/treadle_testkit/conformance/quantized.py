@@ -54,7 +54,7 @@ def _product(backend: ComputeBackend, x: Any, weight: QuantizedTensor, **options
     ).to_numpy()
 
 
-def _error(actual: Array, expected: Array) -> float:
+def relative_error(actual: Array, expected: Array) -> float:
     assert actual.shape == expected.shape
     return float(np.linalg.norm(widened(actual) - expected) / np.linalg.norm(expected))
 
@@ -83,7 +83,7 @@ class QuantizedTests(Suite):
         weight, values = random_weight(backend, qtype, 2048, 256)
         x = self._gaussian(32, 256)
         result = np.concatenate([_product(backend, rows, weight) for rows in (x[:8], x[8:])])
-        assert _error(result, x @ values.T) < MAX_ERROR
+        assert relative_error(result, x @ values.T) < MAX_ERROR
 
     def test_quantized_product_takes_any_number_of_rows(
         self, backend: ComputeBackend, qtype: QuantType
@@ -104,7 +104,7 @@ class QuantizedTests(Suite):
         x = self._gaussian(2, 256)
         for expert in 1, -1:
             result = _product(backend, x, stack[expert], precise=True)
-            assert _error(result, x @ values[expert].T) < MAX_PRECISE_ERROR
+            assert relative_error(result, x @ values[expert].T) < MAX_PRECISE_ERROR
         with pytest.raises(ShapeError, match="Index the stack"):
             _product(backend, x, stack)
 
@@ -147,7 +147,7 @@ class QuantizedTests(Suite):
         x = self._gaussian(shape[1], 18).T * np.float32(size)
         for rows in x[:2], x[2:]:  # A backend may have one kernel for few rows and one for many.
             expected = widened(rows) @ values.T
-            assert _error(_product(backend, rows, weight), expected) < MAX_ERROR
+            assert relative_error(_product(backend, rows, weight), expected) < MAX_ERROR
 
     @each_small_format
     @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])

@@ -1,6 +1,6 @@
 """The mock's kernels for rotary embeddings, attention and the paged cache."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,10 +9,19 @@ from treadle_testkit.kernels.rows import softmax
 
 _QUERY_BLOCK = 128
 
+Cache: TypeAlias = tuple[Array, Array]
+"""The keys and the values, each `[pages, page_size, kv_heads, width]`."""
+
 
 def rope(
-    x: Array, positions: Array, theta: float, interleaved: bool, frequencies: Array | None
+    x: Array,
+    positions: Array,
+    theta: float,
+    interleaved: bool,
+    frequencies: Array | None,
+    rotary_dim: int | None = None,
 ) -> Any:
+    x, rest = np.split(x, [rotary_dim or x.shape[-1]], axis=-1)
     half = x.shape[-1] // 2
     rates = theta ** (-np.arange(half) / half) if frequencies is None else frequencies
     angles = positions.astype(np.float64)[:, None, None] * rates
@@ -20,7 +29,7 @@ def rope(
     result = np.empty_like(x)
     result[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
     result[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
-    return result
+    return np.concatenate([result, rest], axis=-1)
 
 
 def attention(
@@ -31,19 +40,24 @@ def attention(
     causal: bool,
     scale: float,
     bias: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Any:
     (heads, queries), keys = q.shape[1:3], k.shape[2]
     k, v = (np.repeat(each, heads // each.shape[1], axis=1) for each in (k, v))
     allowed = np.broadcast_to(True if mask is None else mask, (*q.shape[:3], keys))
     added = np.broadcast_to(np.float32(0) if bias is None else bias, allowed.shape)
-    last_seen = np.arange(queries)[:, None] + (keys - queries if causal else keys)
-    result = np.empty(q.shape, np.float32)
+    positions, reach = np.arange(keys - queries, keys)[:, None], window or keys + queries
+    result = np.empty((*q.shape[:3], v.shape[3]), np.float32)
     for start in range(0, queries, _QUERY_BLOCK):
         rows = slice(start, start + _QUERY_BLOCK)
-        seen = allowed[:, :, rows] & (np.arange(keys) <= last_seen[rows])
+        back = positions[rows] - np.arange(keys)
+        seen = allowed[:, :, rows] & (back < reach) & (back >= 0 if causal else -back < reach)
         seen &= added[:, :, rows] != -np.inf
-        scores = q[:, :, rows] @ k.mT * scale + added[:, :, rows]
-        scores = np.where(seen, scores, -np.inf)
+        scores = q[:, :, rows] @ k.mT * scale
+        if softcap is not None:
+            scores = softcap * np.tanh(scores / softcap)
+        scores = np.where(seen, scores + added[:, :, rows], -np.inf)
         result[:, :, rows] = mixed = (weights := softmax(scores)) @ v
         for at in map(tuple, np.argwhere(np.isnan(mixed).any(-1))):  # Hidden values do not count.
             shown = scores[at] != -np.inf
@@ -51,48 +65,53 @@ def attention(
     return result
 
 
-def _tokens(op: str, cache: Array, table: Array, sequences: Array, positions: Array) -> Any:
+def _tokens(op: str, cache: Cache, table: Array, sequences: Array, positions: Array) -> Any:
     """The index, table row and position of each token that is not padding."""
     sequences = check_range(op, "sequence", sequences, -1, len(table))
     live = np.flatnonzero(sequences >= 0)
-    positions = check_range(op, "position", positions[live], 0, table.shape[1] * cache.shape[2])
+    positions = check_range(op, "position", positions[live], 0, table.shape[1] * cache[0].shape[1])
     return live, sequences[live], positions
 
 
-def _slots(op: str, cache: Array, table: Array, rows: Any, positions: Array) -> tuple[Array, Array]:
-    pages, page_size = cache.shape[1:3]
+def _slots(op: str, cache: Cache, table: Array, rows: Any, positions: Array) -> tuple[Array, Array]:
+    pages, page_size = cache[0].shape[:2]
     found = check_range(op, "page", table[rows, positions // page_size], 0, pages)
     return found, positions % page_size
 
 
 def write_kv(
-    cache: Array, k: Array, v: Array, block_table: Array, sequences: Array, positions: Array
+    cache: Cache, k: Array, v: Array, block_table: Array, sequences: Array, positions: Array
 ) -> tuple[()]:
     live, rows, positions = _tokens("write_kv", cache, block_table, sequences, positions)
     pages, slots = _slots("write_kv", cache, block_table, rows, positions)
-    cache[:, pages, slots] = k[live], v[live]
+    keys, values = cache
+    keys[pages, slots], values[pages, slots] = k[live], v[live]
     return ()
 
 
 def paged_attention(
     q: Array,
-    cache: Array,
+    cache: Cache,
     block_table: Array,
     sequences: Array,
     positions: Array,
     scale: float,
     distance_bias: Array | None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Any:
-    op, result = "paged_attention", np.zeros(q.shape, np.float32)
+    op, result = "paged_attention", np.zeros((*q.shape[:2], cache[1].shape[3]), np.float32)
     for token, row, last in zip(
         *_tokens(op, cache, block_table, sequences, positions), strict=True
     ):
-        pages, slots = _slots(op, cache, block_table, row, np.arange(last + 1))
-        k, v = cache[:, pages, slots].astype(np.float32).swapaxes(1, 2)[:, None]
+        seen = np.arange(max(last + 1 - window, 0) if window else 0, last + 1)
+        pages, slots = _slots(op, cache, block_table, row, seen)
+        k, v = (part[pages, slots].astype(np.float32).swapaxes(0, 1)[None] for part in cache)
         bias = distance_bias
         if bias is not None:
-            bias = bias.take(np.arange(last, -1, -1), 1, mode="clip")[:, None]
-        result[token] = attention(q[None, token, :, None], k, v, None, False, scale, bias)[0, :, 0]
+            bias = bias.take(last - seen, 1, mode="clip")[:, None]
+        query = q[None, token, :, None]
+        result[token] = attention(query, k, v, None, False, scale, bias, None, softcap)[0, :, 0]
     return result
 
 

@@ -3,7 +3,7 @@
 A row is one query head of one token. A tile is a few rows that share a sequence and a kv head, so
 they read each key once between them. A tile meets its keys one segment at a time:
 
-    scores = q @ k.T + bias                          _score, _add_bias
+    scores = cap(q @ k.T) + bias                     _score, _cap, _add_bias
     weights = exp(scores - max(scores))              _softmax_step
     output = output * old + (weights @ v) * new      _accumulate_values
 
@@ -11,7 +11,8 @@ where `old` and `new` bring the earlier segments and this one to a common maximu
 `_normalize` divides the output by the sum of all weights.
 
 Segments start at fixed positions and every sum runs in key order, so a row's result does not
-depend on which rows share its tile, or on which threads take its segments.
+depend on which rows share its tile, or on which threads take its segments. A window only skips
+work: segments and runs that come before it, whose weights would all be zero.
 """
 
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ from treadle.cpu.vector import (
     stack,
     store,
     store_tile,
+    tanh,
     to,
     total,
     true_lanes,
@@ -59,8 +61,9 @@ KEY_COLUMNS = 4 if TARGET.registers == 32 else 2
 """Runs of keys that are scored at once, each in a register."""
 MOST_SEGMENT_KEYS = 256
 SEGMENT_RUNS = MOST_SEGMENT_KEYS // LANES
-SCORES_STRIDE = MOST_SEGMENT_KEYS + LANES
-"""A row of scores has room for a whole register to be stored at its last key."""
+SCORES_STRIDE = MOST_SEGMENT_KEYS + (KEY_COLUMNS + 1) * LANES
+"""A row of scores has room for a whole step of `_score` to be stored at its last key."""
+_RUN_OFFSETS = SEGMENT_RUNS + KEY_COLUMNS
 _SCORES_SIZE = MOST_ROWS * SCORES_STRIDE
 HIDDEN = -0.0
 """The weight of a key that a query may not see. By its sign, even a NaN value is skipped."""
@@ -87,6 +90,12 @@ class Queries(NamedTuple):
     scratch: Own
     """For each row of a tile: its scaled query, then its output so far, each `padded_dim` long."""
     padded_dim: int
+    window: int
+    """A row sees at most this many keys, of which the last is at its position."""
+    keys: int
+    """No row sees a key from here on, whatever its position."""
+    softcap: float
+    """0 for none."""
 
 
 class Mask(NamedTuple):
@@ -130,6 +139,10 @@ class _QueryTile(NamedTuple):
 class _Segment(NamedTuple):
     first_key: int
     keys: int
+    first_run: int
+    """The runs before this one are outside the window of every row of the tile."""
+    start: int
+    """Where the register of scores begins that holds that run's first key."""
 
 
 class _State(NamedTuple):
@@ -139,8 +152,9 @@ class _State(NamedTuple):
     outputs: Pointer
     stride: int
     """From row to row, in `queries` and `outputs`."""
+    starts: Pointer
     lengths: Pointer
-    """How many keys come up to and including the row's own position."""
+    """The first key in the row's window, and one past its last."""
     maxes: Pointer
     sums: Pointer
     """The largest score so far, and the sum of the weights, which are relative to it."""
@@ -170,13 +184,14 @@ def attend(
         queries=mine(queries.scratch),
         outputs=mine(queries.scratch) + queries.padded_dim,
         stride=2 * queries.padded_dim,
+        starts=stack("int64", MOST_ROWS),
         lengths=stack("int64", MOST_ROWS),
         maxes=stack("float32", MOST_ROWS),
         sums=stack("float32", MOST_ROWS),
         old_factors=stack("float32", MOST_ROWS),
         new_factors=stack("float32", MOST_ROWS),
         scores=stack("float32", _SCORES_SIZE),
-        run_offsets=stack("int64", SEGMENT_RUNS),
+        run_offsets=stack("int64", _RUN_OFFSETS),
     )
     segment_keys = SEGMENT_RUNS * cache.width
     start, step = 0, segment_keys
@@ -187,11 +202,11 @@ def attend(
     item, end = chunk * split.each, minimum((chunk + 1) * split.each, split.items)
     while item < end:
         tile = _next_tile(queries, paging, item, minimum(shape.rows, end - item))
-        problem, longest = _load_queries(state, tile, queries, paging, cache.dim)
+        problem, earliest, longest = _load_queries(state, tile, queries, paging, cache.dim)
         if problem != 0:
             return problem
-        for first_key in range(start, longest, step):
-            segment = _Segment(first_key, minimum(segment_keys, longest - first_key))
+        for first_key in range(earliest - earliest % segment_keys + start, longest, step):
+            segment = _segment_at(first_key, earliest, longest, cache)
             if unpaged is None:
                 problem = _find_runs(state, tile, segment, cache, paging)
                 if problem != 0:
@@ -202,12 +217,13 @@ def attend(
             seen_by_all = _softmax_step(state, tile, segment, queries, mask, bias)
             _accumulate_values(state, shape, segment, cache, seen_by_all)
             if partials is not None:
-                _set_aside(state, tile, partials, item, first_key // segment_keys, cache.dim)
+                _set_aside(state, tile, partials, item, first_key // segment_keys, cache.value_dim)
         if partials is None:
             for row in range(tile.rows):
                 token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
                 output = state.outputs + row * state.stride
-                _normalize(head_of(queries.out, token, head), output, state.sums[row], cache.dim)
+                out = head_of(queries.out, token, head)
+                _normalize(out, output, state.sums[row], cache.value_dim)
         item += tile.rows
     return 0
 
@@ -227,9 +243,10 @@ def merge_partials(
     for item in part(split, chunk):
         kv_head, row = divmod(item, queries.rows)
         token, head = _token_and_head(queries, kv_head, row)
-        position = paging.positions[token] if paging.sequences[token] >= 0 else -1
+        start, length = _window_of(queries, paging.sequences[token], paging.positions[token])
         _reset(row_max, row_sum, output, dim)
-        for segment in range(minimum(position // segment_keys + 1, partials.segments)):
+        end = minimum((length + segment_keys - 1) // segment_keys, partials.segments)
+        for segment in range(start // segment_keys, end):
             partial = _partial(partials, item, segment)
             old, new = _merge_softmax(row_max, row_sum, partial[PARTIAL_MAX], partial[PARTIAL_SUM])
             for i in range(0, dim, LANES):
@@ -248,13 +265,29 @@ def _token_and_head(queries: Queries, kv_head: int, row: int) -> tuple[int, int]
 
 
 @routine
+def _window_of(queries: Queries, sequence: int, position: int) -> tuple[int, int]:
+    """The first key that a token sees, and one past the last. Padding sees none."""
+    if sequence < 0:
+        return 0, 0
+    return maximum(position + 1 - queries.window, 0), minimum(position + 1, queries.keys)
+
+
+@routine
 def _next_tile(queries: Queries, paging: Paging, item: int, most_rows: int) -> _QueryTile:
-    """The rows from `item` on, for as long as they have one kv head and one sequence."""
+    """The rows from `item` on, for as long as they have one kv head and one sequence.
+
+    A gap between two windows also ends the tile, since the pages in the gap must not be read.
+    """
     kv_head, first_row = divmod(item, queries.rows)
     sequence = paging.sequences[first_row // queries.group]
     most_rows = minimum(most_rows, queries.rows - first_row)
     rows = 1
-    while rows < most_rows and paging.sequences[(first_row + rows) // queries.group] == sequence:
+    position = paging.positions[first_row // queries.group]
+    while rows < most_rows:
+        token = (first_row + rows) // queries.group
+        previous, position = position, paging.positions[token]
+        if paging.sequences[token] != sequence or abs(position - previous) > queries.window:
+            break
         rows += 1
     return _QueryTile(kv_head, sequence, first_row, rows)
 
@@ -262,17 +295,17 @@ def _next_tile(queries: Queries, paging: Paging, item: int, most_rows: int) -> _
 @routine
 def _load_queries(
     state: _State, tile: _QueryTile, queries: Queries, paging: Paging, dim: int
-) -> tuple[int, int]:
-    """Start a tile. Returns a fault or 0, and the most keys that any of its rows has."""
-    longest = 0
+) -> tuple[int, int, int]:
+    """Start a tile. Returns a fault or 0, and the start and end of the keys that its rows see."""
+    earliest, longest = queries.keys, 0
     for row in range(tile.rows):
         token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
         position = paging.positions[token]
         problem = paged.token_fault(paging, tile.sequence, position)
         if problem != 0:
-            return problem, 0
-        is_padding = tile.sequence < 0
-        state.lengths[row] = 0 if is_padding else position + 1
+            return problem, 0, 0
+        state.starts[row], state.lengths[row] = _window_of(queries, tile.sequence, position)
+        earliest = minimum(earliest, state.starts[row])
         longest = maximum(longest, state.lengths[row])
 
         query, scaled = head_of(queries.q, token, head), state.queries + row * state.stride
@@ -280,10 +313,17 @@ def _load_queries(
             store(scaled + i, load(query + i, dim - i) * queries.scale)
         output = state.outputs + row * state.stride
         _reset(state.maxes + row, state.sums + row, output, queries.padded_dim)
-    return 0, longest
+    return 0, earliest, longest
 
 
 # Keys
+
+
+@routine
+def _segment_at(first_key: int, earliest: int, longest: int, cache: Pages) -> _Segment:
+    keys = minimum(SEGMENT_RUNS * cache.width, longest - first_key)
+    first_run = (earliest - first_key) // cache.width if earliest > first_key else 0
+    return _Segment(first_key, keys, first_run, first_run * cache.width // LANES * LANES)
 
 
 @routine
@@ -297,8 +337,8 @@ def _find_runs(
 ) -> int:
     """Look a segment up in the block table. Returns a fault or 0."""
     pages = row_of(paging.table, tile.sequence)
-    entry, run_in_page = divmod(segment.first_key // cache.width, cache.runs)
-    for run in range(_run_count(segment, cache)):
+    entry, run_in_page = divmod(segment.first_key // cache.width + segment.first_run, cache.runs)
+    for run in range(segment.first_run, _run_count(segment, cache)):
         page = pages[entry]
         if not 0 <= page < cache.pages:
             return fault(BAD_PAGE, page)
@@ -314,11 +354,10 @@ def _lay_out_runs(
     state: _State, tile: _QueryTile, segment: _Segment, cache: Pages, unpaged: Unpaged, thread: int
 ) -> None:
     """Copy a segment into this thread's part of `cache`, which here is only scratch."""
-    run_size = 2 * cache.dim * LANES
-    for run in range(_run_count(segment, cache)):
-        state.run_offsets[run] = (thread * SEGMENT_RUNS + run) * run_size
+    for run in range(segment.first_run, _run_count(segment, cache)):
+        state.run_offsets[run] = (thread * SEGMENT_RUNS + run) * paged.run_size(cache)
         target, first = cache.data + state.run_offsets[run], segment.first_key + run * LANES
-        paged.fill_run(target, cache.dim, unpaged.k, unpaged.v, tile.sequence, tile.kv_head, first)
+        paged.fill_run(target, cache, unpaged.k, unpaged.v, tile.sequence, tile.kv_head, first)
 
 
 @routine
@@ -326,9 +365,9 @@ def _score(state: _State, shape: TileShape, segment: _Segment, cache: Pages) -> 
     """`scores = q @ k.T`."""
     runs = _run_count(segment, cache)
     # The last step may reach past the last run. Give it keys to read, whose scores go unused.
-    for run in range(runs, minimum(runs + KEY_COLUMNS, SEGMENT_RUNS)):
-        state.run_offsets[run] = state.run_offsets[0]
-    for run in range(0, runs, KEY_COLUMNS):
+    for run in range(runs, runs + KEY_COLUMNS):
+        state.run_offsets[run] = state.run_offsets[segment.first_run]
+    for run in range(segment.first_run, runs, KEY_COLUMNS):
         scores = zeros("float32", shape.rows, KEY_COLUMNS)
         for feature in range(cache.dim):
             q = spread(state.queries + feature, shape.rows, state.stride)
@@ -348,29 +387,46 @@ def _softmax_step(
     queries: Queries,
     mask: Mask | None,
     bias: Bias | None,
-) -> int:
+) -> tuple[int, int]:
     """Turn each row's scores into weights, and take them into its running softmax.
 
-    Returns how many of the segment's first keys are hidden from none of the rows.
+    Returns the start and end of a stretch of the segment's keys that no row has hidden.
     """
-    seen_by_all = segment.keys
+    seen_from, seen_until = 0, segment.keys
     for row in range(tile.rows):
         token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
         scores = state.scores + row * SCORES_STRIDE
         causal_keys = state.lengths[row] - segment.first_key
+        window_start = maximum(state.starts[row] - segment.first_key, 0)
+        if queries.softcap != 0:
+            _cap(scores, segment, queries.softcap)
         if bias is not None:
             _add_bias(scores, segment, causal_keys, bias, head_of(bias.rows, token, head))
         if mask is not None:
             _apply_mask(scores, segment, mask, head_of(mask.rows, token, head))
-        segment_max = _apply_causal_mask(scores, segment.keys, causal_keys)
-        seen_by_all = minimum(seen_by_all, causal_keys)
+        _hide(scores, segment.start, minimum(window_start, segment.keys))
+        segment_max = _apply_causal_mask(scores, segment, causal_keys)
+        seen_from, seen_until = maximum(seen_from, window_start), minimum(seen_until, causal_keys)
         if mask is not None or bias is not None:
-            seen_by_all = _first_hidden(scores, seen_by_all)
-        segment_sum = _exponentiate(scores, segment.keys, segment_max)
+            seen_until = _first_hidden(scores, seen_from, seen_until)
+        segment_sum = _exponentiate(scores, segment, segment_max)
         state.old_factors[row], state.new_factors[row] = _merge_softmax(
             state.maxes + row, state.sums + row, segment_max, segment_sum
         )
-    return seen_by_all
+    return seen_from, seen_until
+
+
+@routine
+def _cap(scores: Pointer, segment: _Segment, softcap: float) -> None:
+    inverse = 1 / softcap
+    for i in range(segment.start, segment.keys, LANES):
+        store(scores + i, tanh(load(scores + i) * inverse) * softcap)
+
+
+@routine
+def _hide(scores: Pointer, start: int, end: int) -> None:
+    for i in range(start, end, LANES):
+        store(scores + i, where(first_lanes(end - i), -inf, load(scores + i)))
 
 
 @routine
@@ -400,20 +456,20 @@ def _add_terms(scores: Pointer, count: int, terms: Pointer, stride: int) -> None
 
 @routine
 def _apply_mask(scores: Pointer, segment: _Segment, mask: Mask, flags: Pointer) -> None:
-    for i in range(0, segment.keys, LANES):
+    for i in range(segment.start, segment.keys, LANES):
         first = flags + (segment.first_key + i) * mask.stride
         allowed = gather(first, mask.stride, segment.keys - i) != 0
         store(scores + i, where(allowed, load(scores + i), -inf))
 
 
 @routine
-def _apply_causal_mask(scores: Pointer, keys: int, causal_keys: int) -> Any:
+def _apply_causal_mask(scores: Pointer, segment: _Segment, causal_keys: int) -> Any:
     """Hide all but the first `causal_keys`, and return the largest score that is left."""
     maxes = splat(to("float32", LOWEST))
-    untouched = maximum(minimum(keys, causal_keys), 0) // LANES * LANES
-    for i in range(0, untouched, LANES):
+    untouched = maximum(minimum(segment.keys, causal_keys), segment.start) // LANES * LANES
+    for i in range(segment.start, untouched, LANES):
         maxes = maximum(maxes, load(scores + i))
-    for i in range(untouched, keys, LANES):
+    for i in range(untouched, segment.keys, LANES):
         score = where(first_lanes(causal_keys - i), load(scores + i), -inf)
         store(scores + i, score)
         maxes = maximum(maxes, score)
@@ -421,9 +477,9 @@ def _apply_causal_mask(scores: Pointer, keys: int, causal_keys: int) -> Any:
 
 
 @routine
-def _first_hidden(scores: Pointer, limit: int) -> Any:
-    """The index of the first score of -inf, or `limit` if that is less."""
-    for i in range(0, limit, LANES):
+def _first_hidden(scores: Pointer, start: int, limit: int) -> Any:
+    """The index of the first score of -inf from `start` on, or `limit` if that is less."""
+    for i in range(start, limit, LANES):
         hidden = true_lanes(load(scores + i) == -inf)
         if hidden:
             return minimum(limit, i + lowest_bit(hidden))
@@ -431,10 +487,10 @@ def _first_hidden(scores: Pointer, limit: int) -> Any:
 
 
 @routine
-def _exponentiate(scores: Pointer, keys: int, segment_max: float) -> Any:
+def _exponentiate(scores: Pointer, segment: _Segment, segment_max: float) -> Any:
     """Replace scores by their weights, and return the sum."""
     sums = zeros("float32")
-    for i in range(0, keys, LANES):
+    for i in range(segment.start, segment.keys, LANES):
         score = load(scores + i)
         weight = exp(score - segment_max)
         store(scores + i, where(score == -inf, HIDDEN, weight))
@@ -465,10 +521,10 @@ def _reset(row_max: Pointer, row_sum: Pointer, output: Pointer, dim: int) -> Non
 
 @routine
 def _accumulate_values(
-    state: _State, shape: TileShape, segment: _Segment, cache: Pages, seen_by_all: int
+    state: _State, shape: TileShape, segment: _Segment, cache: Pages, seen_by_all: tuple[int, int]
 ) -> None:
     """`output = output * old + (weights @ v) * new`, a few registers of features at a time."""
-    for feature in range(0, cache.dim, shape.value_columns * LANES):
+    for feature in range(0, cache.value_dim, shape.value_columns * LANES):
         added = _weighted_values(state, shape, segment, cache, seen_by_all, feature)
         added *= spread(state.new_factors, shape.rows, 1)
         outputs = state.outputs + feature
@@ -480,26 +536,50 @@ def _accumulate_values(
 
 @routine
 def _weighted_values(
-    state: _State, shape: TileShape, segment: _Segment, cache: Pages, seen_by_all: int, feature: int
+    state: _State,
+    shape: TileShape,
+    segment: _Segment,
+    cache: Pages,
+    seen_by_all: tuple[int, int],
+    feature: int,
 ) -> Any:
     """`weights @ v`, for the features from `feature` on."""
     values = cache.data + (cache.width * cache.dim + feature)  # A run's values follow its keys.
     sums = zeros("float32", shape.rows, shape.value_columns)
-    # Most runs hold no hidden key, and need no test for one.
-    plain_runs = maximum(seen_by_all, 0) // cache.width
-    for run in range(plain_runs):
+    # Most runs hold no hidden key, and need no test for one. They lie between the others.
+    runs, (seen_from, seen_until) = _run_count(segment, cache), seen_by_all
+    first_plain = minimum((seen_from + cache.width - 1) // cache.width, runs)
+    end_plain = maximum(seen_until // cache.width, first_plain)
+    for run in range(segment.first_run, first_plain):
+        sums = _add_visible(sums, state, shape, segment, cache, values, run)
+    for run in range(first_plain, end_plain):
         value = values + state.run_offsets[run]
         for key in range(run * cache.width, (run + 1) * cache.width):
             weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
             sums = fma(weight, load_row(value, shape.value_columns), sums)
-            value += cache.dim
-    for run in range(plain_runs, _run_count(segment, cache)):
-        value = values + state.run_offsets[run]
-        for key in range(run * cache.width, minimum((run + 1) * cache.width, segment.keys)):
-            weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
-            hidden = bits_as("int32", weight) < 0
-            sums = where(hidden, sums, fma(weight, load_row(value, shape.value_columns), sums))
-            value += cache.dim
+            value += cache.value_dim
+    for run in range(end_plain, runs):
+        sums = _add_visible(sums, state, shape, segment, cache, values, run)
+    return sums
+
+
+@routine
+def _add_visible(
+    sums: Any,
+    state: _State,
+    shape: TileShape,
+    segment: _Segment,
+    cache: Pages,
+    values: Pointer,
+    run: int,
+) -> Any:
+    """Add one run's weighted values, for the rows that see them."""
+    value = values + state.run_offsets[run]
+    for key in range(run * cache.width, minimum((run + 1) * cache.width, segment.keys)):
+        weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
+        hidden = bits_as("int32", weight) < 0
+        sums = where(hidden, sums, fma(weight, load_row(value, shape.value_columns), sums))
+        value += cache.value_dim
     return sums
 
 

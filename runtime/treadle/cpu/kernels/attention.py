@@ -7,6 +7,7 @@ from treadle.cpu.kernels import cache as paged
 from treadle.cpu.kernels.attending import (
     KEY_COLUMNS,
     MOST_ROWS,
+    MOST_SEGMENT_KEYS,
     PARTIAL_OUTPUT,
     SEGMENT_RUNS,
     Bias,
@@ -36,19 +37,24 @@ def _tile_shape(dim: int, group: int, decoding: bool) -> TileShape:
     return TileShape(ceil_div(group, tiles_per_token), value_columns)
 
 
-def _partials(plan: Plan, chunks: int, items: int, dim: int, segments: int) -> Partials | None:
-    """Threads share a row's keys only where they cannot share the rows out evenly."""
-    if segments < 4 or chunks % plan.threads == 0 or chunks > 3 * plan.threads:
+def _partials(
+    plan: Plan, chunks: int, items: int, dim: int, segments: int, seen: int
+) -> Partials | None:
+    """Threads share a row's keys only where they cannot share the rows out evenly.
+
+    A row's window holds about `seen` of its `segments`.
+    """
+    if seen < 4 or chunks % plan.threads == 0 or chunks > 3 * plan.threads:
         return None
     # The fewest threads for each chunk that give all threads the same number of turns.
-    threads = min(segments, plan.threads // gcd(chunks, plan.threads))
+    threads = min(seen, plan.threads // gcd(chunks, plan.threads))
     size = PARTIAL_OUTPUT + aligned(dim, LANES)
     return Partials(threads, plan.scratch((items, segments, size)), segments, size)
 
 
-def _scratch_runs(plan: Plan, count: int, dim: int, dtype: DataType) -> Ref:
-    """Room for `count` runs of keys and values in the paged layout."""
-    return plan.scratch((count * 2 * dim * LANES + paged.SLACK,), dtype)
+def _scratch_runs(plan: Plan, count: int, features: int, dtype: DataType) -> Ref:
+    """Room for `count` runs in the paged layout, where a key and a value have these `features`."""
+    return plan.scratch((count * features * LANES + paged.SLACK,), dtype)
 
 
 def _plan_attention(
@@ -61,6 +67,9 @@ def _plan_attention(
     scale: float,
     cache: Pages,
     paging: Paging,
+    keys: int,
+    window: int | None,
+    softcap: float | None,
     bias: Bias | None,
     mask: Mask | None = None,
     unpaged: Unpaged | None = None,
@@ -68,38 +77,52 @@ def _plan_attention(
     group = heads // cache.heads
     rows = tokens * group
     decoding = tokens <= paging.table_rows  # No more tokens than sequences.
-    shape = _tile_shape(cache.dim, group, decoding)
+    window = window or paging.capacity
+    seen = min(window, keys)
+    shape = _tile_shape(cache.value_dim, group, decoding)
 
     # The items are the rows of each kv head. A chunk takes whole tiles, or whole tokens.
     items = cache.heads * rows
     together = group if decoding else shape.rows
-    row_nanoseconds = 100 + 0.02 * cache.dim * paging.capacity
+    row_nanoseconds = 100 + 0.01 * (cache.dim + cache.value_dim) * seen
     chunk_rows = together * plan.share(ceil_div(items, together), together * row_nanoseconds)
     if unpaged is not None:  # Each tile lays out its keys anew, so keep a sequence's rows together.
         chunk_rows = aligned(chunk_rows, rows // paging.table_rows)
     chunks = ceil_div(items, chunk_rows)
 
-    padded_dim = aligned(cache.dim, shape.value_columns * LANES)
+    padded_dim = aligned(max(cache.dim, cache.value_dim), shape.value_columns * LANES)
     scratch = plan.own_scratch(shape.rows * 2 * padded_dim)
-    queries = Queries(q, out, rows, group, scale, scratch, padded_dim)
+    queries = Queries(q, out, rows, group, scale, scratch, padded_dim, window, keys, softcap or 0.0)
     segment_keys = SEGMENT_RUNS * cache.width
-    segments = ceil_div(paging.capacity, segment_keys)
-    partials = _partials(plan, chunks, items, cache.dim, segments) if decoding else None
+    segments, seen_segments = ceil_div(keys, segment_keys), ceil_div(seen, segment_keys)
+    partials = None
+    if decoding:
+        partials = _partials(plan, chunks, items, cache.value_dim, segments, seen_segments)
 
     args = Split(items, chunk_rows), shape, queries, cache, paging, mask, bias, unpaged, partials
     faults = paged.paging_faults("paged_attention", cache, paging)
     plan.step(attend, chunks * (partials.threads if partials else 1), *args, faults=faults)
     if partials:
-        cost = 20 + segments * (5 + 0.05 * cache.dim)
-        plan.over(merge_partials, items, cost, queries, cache.dim, segment_keys, paging, partials)
+        cost = 20 + seen_segments * (5 + 0.05 * cache.value_dim)
+        merged = queries, cache.value_dim, segment_keys, paging, partials
+        plan.over(merge_partials, items, cost, *merged)
 
 
 @lowers("paged_attention")
 def paged_attention(
-    plan: Plan, out: Ref, q: Ref, cache: Ref, scale: float, distance_bias: Ref | None, **places: Ref
+    plan: Plan,
+    out: Ref,
+    q: Ref,
+    cache: Ref,
+    scale: float,
+    distance_bias: Ref | None,
+    window: int | None = None,
+    softcap: float | None = None,
+    **places: Ref,
 ) -> None:
     tokens, heads, _ = q.shape
     pages = paged.pages_of(cache, cache.layout)
+    paging = paged.paging_of(plan, pages, **places)
     bias = None
     if distance_bias is not None:
         head_stride, distance_stride = distance_bias.strides
@@ -113,7 +136,10 @@ def paged_attention(
         heads=heads,
         scale=scale,
         cache=pages,
-        paging=paged.paging_of(plan, pages, **places),
+        paging=paging,
+        keys=paging.capacity,
+        window=window,
+        softcap=softcap,
         bias=bias,
     )
 
@@ -129,15 +155,18 @@ def number_tokens(
         paging.sequences[token] = entry if position >= 0 else -1
 
 
-def _paging_of_batch(plan: Plan, batch: int, length: int, keys: int, causal: bool) -> Paging:
-    """A batch of `length` queries each, as sequences of one page."""
+def _paging_of_batch(plan: Plan, batch: int, length: int, keys: int, ahead: int | None) -> Paging:
+    """A batch of `length` queries each, as sequences of one page.
+
+    The queries are the last positions, and see `ahead` keys past their own, or all for None.
+    Each is given the position of the last key that it would see, if the keys went on.
+    """
     tokens = batch * length
     table = plan.scratch((batch,), DataType.INT64)
     sequences = plan.scratch((tokens,), DataType.INT64)
     positions = plan.scratch((tokens,), DataType.INT64)
-    paging = Paging(Rows(table, 1), batch, keys, sequences, positions)
-    # Causal queries are the last positions. The others all stand at the last, and see every key.
-    first, step = (keys - length, 1) if causal else (keys - 1, 0)
+    paging = Paging(Rows(table, 1), batch, keys + (ahead or 0), sequences, positions)
+    first, step = (keys - 1, 0) if ahead is None else (keys - length + ahead, 1)
     plan.over(number_tokens, tokens, 4, paging, length, first, step)
     return paging
 
@@ -153,22 +182,33 @@ def attention(
     causal: bool,
     scale: float,
     bias: Ref | None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> None:
     batch, heads, length, dim = q.shape
-    _, kv_heads, keys, _ = k.shape
-    paging = _paging_of_batch(plan, batch, length, keys, causal)
+    _, kv_heads, keys, value_dim = v.shape
+    mask, bias = (x and x.broadcast((batch, heads, length, keys)) for x in (mask, bias))
+    ahead = 0 if causal else None
+    if window is not None:
+        window = min(window, max(length, keys))
+        # Keys before the first window are not even copied. Whole segments go, to keep the bits.
+        unseen = max(keys - length - window + 1, 0) // MOST_SEGMENT_KEYS * MOST_SEGMENT_KEYS
+        k, v, keys = k[:, :, unseen:], v[:, :, unseen:], keys - unseen
+        mask, bias = (x and x[..., unseen:] for x in (mask, bias))
+        ahead = 0 if causal else window - 1
+        window += ahead
+    paging = _paging_of_batch(plan, batch, length, keys, ahead)
     q_rows, k_rows, v_rows = (paged.batch_heads(with_adjacent_rows(plan, x)) for x in (q, k, v))
 
     # Few queries read each key about once, so a copy of them all would only cost memory traffic.
     few_queries = length * heads // kv_heads <= 2 * MOST_ROWS
     page_runs = ceil_div(keys, LANES)
     runs = plan.threads * SEGMENT_RUNS if few_queries else batch * kv_heads * page_runs
-    data = _scratch_runs(plan, runs, dim, k.dtype)
-    cache = Pages(data, batch, kv_heads, dim, runs=max(page_runs, 1), width=LANES)
+    data = _scratch_runs(plan, runs, dim + value_dim, k.dtype)
+    cache = Pages(data, batch, kv_heads, dim, value_dim, runs=max(page_runs, 1), width=LANES)
     if not few_queries:
-        plan.over(paged.fill_runs, runs, 8 * dim, cache, k_rows, v_rows)
+        plan.over(paged.fill_runs, runs, 4 * (dim + value_dim), cache, k_rows, v_rows)
 
-    mask, bias = (x and x.broadcast((batch, heads, length, keys)) for x in (mask, bias))
     _plan_attention(
         plan,
         q_rows,
@@ -178,6 +218,9 @@ def attention(
         scale=scale,
         cache=cache,
         paging=paging,
+        keys=keys,
+        window=window,
+        softcap=softcap,
         bias=Bias(paged.batch_heads(bias), bias.strides[3], distances=0) if bias else None,
         mask=Mask(paged.batch_heads(mask), mask.strides[3]) if mask else None,
         unpaged=Unpaged(k_rows, v_rows) if few_queries else None,

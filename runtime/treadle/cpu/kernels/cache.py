@@ -2,7 +2,7 @@
 
 A page holds each head in turn, and a head holds runs of up to `LANES` tokens. A run has its keys
 as `[dim, tokens]`, so that one register meets a query with many keys, then its values as
-`[tokens, dim]`.
+`[tokens, value_dim]`.
 """
 
 from functools import partial
@@ -65,6 +65,7 @@ class Pages(NamedTuple):
     pages: int
     heads: int
     dim: int
+    value_dim: int
     runs: int
     """Per page."""
     width: int
@@ -83,7 +84,8 @@ class Paging(NamedTuple):
 
 def pages_of(data: Ref, layout: CacheLayout) -> Pages:
     width = max(n for n in range(1, LANES + 1) if layout.page_size % n == 0)
-    return Pages(data, layout.pages, layout.kv_heads, layout.dim, layout.page_size // width, width)
+    runs = layout.page_size // width
+    return Pages(data, layout.pages, layout.kv_heads, layout.dim, layout.value_dim, runs, width)
 
 
 def paging_of(plan: Plan, cache: Pages, block_table: Ref, sequences: Ref, positions: Ref) -> Paging:
@@ -115,15 +117,19 @@ def token_fault(paging: Paging, sequence: int, position: int) -> int:
 
 
 @routine
+def run_size(cache: Pages) -> int:
+    return (cache.dim + cache.value_dim) * cache.width
+
+
+@routine
 def run_offset(cache: Pages, page: int, head: int, run: int) -> int:
-    return ((page * cache.heads + head) * cache.runs + run) * 2 * cache.dim * cache.width
+    return ((page * cache.heads + head) * cache.runs + run) * run_size(cache)
 
 
 @routine
 def _fill(
     run: Pointer,
-    dim: int,
-    width: int,
+    cache: Pages,
     slot: int,
     count: int,
     keys: Pointer,
@@ -132,15 +138,17 @@ def _fill(
     value_stride: int,
 ) -> None:
     """Put `count` tokens into a run, from `slot` on."""
+    dim, value_dim, width = cache.dim, cache.value_dim, cache.width
     if count == LANES:
         transpose_block(keys, key_stride, run, width, dim, count)
     for at in range(count):
-        for i in range(0, dim, LANES):
-            if count < LANES:
+        if count < LANES:
+            for i in range(0, dim, LANES):
                 key = load(keys + (at * key_stride + i), dim - i)
                 scatter(run + (i * width + slot + at), width, key, dim - i)
-            value = load(values + (at * value_stride + i), dim - i)
-            store(run + ((width + slot + at) * dim + i), value, dim - i)
+        for i in range(0, value_dim, LANES):
+            value = load(values + (at * value_stride + i), value_dim - i)
+            store(run + (width * dim + (slot + at) * value_dim + i), value, value_dim - i)
 
 
 def write_tokens(
@@ -170,7 +178,7 @@ def write_tokens(
                 count += 1
             target = cache.data + run_offset(cache, page, head, run % cache.runs)
             key, value = head_of(k, token, head), head_of(v, token, head)
-            _fill(target, cache.dim, width, slot, count, key, k.token, value, v.token)
+            _fill(target, cache, slot, count, key, k.token, value, v.token)
             token += count
     return 0
 
@@ -186,12 +194,14 @@ def write_kv(plan: Plan, cache: Ref, k: Ref, v: Ref, **places: Ref) -> None:
 
 
 @routine
-def fill_run(run: Pointer, dim: int, k: Heads, v: Heads, entry: int, head: int, first: int) -> None:
+def fill_run(
+    run: Pointer, cache: Pages, k: Heads, v: Heads, entry: int, head: int, first: int
+) -> None:
     """Lay out up to `LANES` tokens of one entry of a batch as a run."""
     count = minimum(LANES, k.length - first)
     keys = k.data + (entry * k.batch + head * k.head + first * k.token)
     values = v.data + (entry * v.batch + head * v.head + first * v.token)
-    _fill(run, dim, LANES, 0, count, keys, k.token, values, v.token)
+    _fill(run, cache, 0, count, keys, k.token, values, v.token)
 
 
 def fill_runs(chunk: int, split: Split, cache: Pages, k: Heads, v: Heads) -> None:
@@ -200,4 +210,4 @@ def fill_runs(chunk: int, split: Split, cache: Pages, k: Heads, v: Heads) -> Non
         strip, run = divmod(item, cache.runs)
         entry, head = divmod(strip, cache.heads)
         target = cache.data + run_offset(cache, entry, head, run)
-        fill_run(target, cache.dim, k, v, entry, head, run * LANES)
+        fill_run(target, cache, k, v, entry, head, run * LANES)

@@ -1,9 +1,11 @@
 """`top_k` and `sample`. Neither sorts a whole row."""
 
-from functools import partial
 from math import inf, prod
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from treadle.core.layout import strided
 from treadle.cpu.kernels.reductions import position_of_largest
 from treadle.cpu.kernels.strided import Rows, as_rows, contiguous, row_of
 from treadle.cpu.kernels.table import lowers
@@ -33,7 +35,15 @@ from treadle.cpu.vector import (
 )
 from treadle.engine.planning import Ref
 from treadle.ops.checks import out_of_range
-from treadle.ops.choice import GOLDEN, MIX_ROUNDS, SETTINGS, bad_setting
+from treadle.ops.choice import (
+    GOLDEN,
+    MIX_ROUNDS,
+    NEUTRAL,
+    SETTINGS,
+    WORD_BITS,
+    bad_setting,
+    nothing_allowed,
+)
 from treadle_interfaces import DataType
 
 _LAST_INDEX = 2**32 - 1
@@ -42,7 +52,7 @@ _GROUP_REGISTERS = 8
 _GROUPS = _GROUP_REGISTERS * LANES
 _SHORT_ROW = 128
 _KEYS = _SHORT_ROW + LANES
-_BAD_HISTORY = len(SETTINGS)
+_BAD_SETTING, _BAD_HISTORY, _NOTHING_ALLOWED = range(3)
 
 
 @primitive
@@ -142,6 +152,24 @@ class Settings(NamedTuple):
     top_k: Rows
     top_p: Rows
     repetition_penalty: Rows
+    min_p: Rows
+    frequency_penalty: Rows
+    presence_penalty: Rows
+
+
+class History(NamedTuple):
+    ids: Rows
+    length: int
+    counts: Own
+    """How often each token comes in the row. Only the entries of its own ids are kept up."""
+
+
+class Allowed(NamedTuple):
+    words: Rows
+    length: int
+    """Of words in a row, or 0 where every token is allowed."""
+    bits: Any
+    """Each of a word's bits, alone."""
 
 
 @primitive
@@ -225,38 +253,123 @@ def _draw(weights: Pointer, n: int, uniform: float) -> Any:
     return position_of_largest(weights, n)  # Rounding left a sliver past the last token.
 
 
+@routine
+def _keep_min_p(weights: Pointer, n: int, min_p: float) -> None:
+    """The best token's weight is 1."""
+    for i in range(0, n, LANES):
+        weight = load(weights + i, n - i)
+        store(weights + i, where(weight < min_p, 0, weight), n - i)
+
+
+@routine
+def _check_settings(settings: Settings, row: int) -> int:
+    """Returns a fault or 0. The tests are in the order of `SETTINGS`."""
+    valid = (
+        0 <= row_of(settings.temperature, row)[0] < inf,
+        row_of(settings.top_k, row)[0] >= 0,
+        0 <= row_of(settings.top_p, row)[0] <= 1,
+        0 < row_of(settings.repetition_penalty, row)[0] < inf,
+        0 <= row_of(settings.min_p, row)[0] <= 1,
+        -inf < row_of(settings.frequency_penalty, row)[0] < inf,
+        -inf < row_of(settings.presence_penalty, row)[0] < inf,
+    )
+    for setting in range(len(valid)):
+        if not valid[setting]:
+            return fault(_BAD_SETTING, row * len(valid) + setting)
+    return 0
+
+
+def _setting_error(value: int) -> Exception:
+    row, setting = divmod(value, len(SETTINGS))
+    return bad_setting(list(SETTINGS)[setting], row)
+
+
+@routine
+def _count(counts: Pointer, n: int, ids: Pointer, length: int) -> None:
+    for at in range(length):
+        seen = ids[at]
+        if 0 <= seen < n:
+            counts[seen] = counts[seen] + 1
+
+
+@routine
+def _charge(
+    work: Pointer, counts: Pointer, n: int, ids: Pointer, length: int, each: float, once: float
+) -> None:
+    """Take from each id's logit, and clear its count so that a repeat takes nothing more."""
+    for at in range(length):
+        seen = ids[at]
+        count = counts[seen] if 0 <= seen < n else 0
+        if count > 0:
+            work[seen], counts[seen] = work[seen] - (count * each + once), 0
+
+
+@routine
+def _penalize(
+    work: Pointer, logits: Pointer, n: int, settings: Settings, history: History, row: int
+) -> int:
+    """Put the penalized logits of the row's history in `work`. Returns a fault or 0."""
+    repetition = row_of(settings.repetition_penalty, row)[0]
+    frequency = row_of(settings.frequency_penalty, row)[0]
+    presence = row_of(settings.presence_penalty, row)[0]
+    ids, counts = row_of(history.ids, row), mine(history.counts)
+    for at in range(history.length):
+        seen = ids[at]
+        if not -1 <= seen < n:
+            return fault(_BAD_HISTORY, seen)
+        if seen >= 0:
+            logit = logits[seen]
+            work[seen], counts[seen] = logit / repetition if logit > 0 else logit * repetition, 0
+    if frequency != 0 or presence != 0:
+        _count(counts, n, ids, history.length)
+        _charge(work, counts, n, ids, history.length, frequency, presence)
+    return 0
+
+
+@routine
+def _forbid(work: Pointer, n: int, allowed: Allowed, row: int) -> Any:
+    """Give -inf to the tokens that are not allowed. Returns the first that is, or at least `n`."""
+    words, first = row_of(allowed.words, row), n
+    for i in range(0, n, LANES):
+        is_allowed = load(allowed.bits + i % WORD_BITS) & words[i // WORD_BITS] != 0
+        store(work + i, where(is_allowed, load(work + i, n - i), -inf), n - i)
+        if first == n and true_lanes(is_allowed):
+            first = i + lowest_bit(true_lanes(is_allowed))
+    return first
+
+
 def sample_rows(
     chunk: int,
     split: Split,
     n: int,
     logits: Rows,
     settings: Settings,
-    history: Rows,
-    history_length: int,
+    history: History,
+    allowed: Allowed,
     scratch: Own,
     heaps: Own,
     out: Pointer,
 ) -> int:
     for row in part(split, chunk):
+        problem = _check_settings(settings, row)
+        if problem != 0:
+            return problem
         temperature, k = row_of(settings.temperature, row)[0], row_of(settings.top_k, row)[0]
-        share, penalty = row_of(settings.top_p, row)[0], row_of(settings.repetition_penalty, row)[0]
-        valid = 0 <= temperature < inf, k >= 0, 0 <= share <= 1, 0 < penalty < inf
-        for setting in range(len(valid)):
-            if not valid[setting]:
-                return fault(setting, row)
+        share, min_p = row_of(settings.top_p, row)[0], row_of(settings.min_p, row)[0]
 
         source, work = row_of(logits, row), mine(scratch)
         for i in range(0, n, LANES):
             store(work + i, load(source + i, n - i), n - i)
-        for at in range(history_length):
-            seen = row_of(history, row)[at]
-            if not -1 <= seen < n:
-                return fault(_BAD_HISTORY, seen)
-            if seen >= 0:
-                work[seen] = source[seen] / penalty if source[seen] > 0 else source[seen] * penalty
+        problem = _penalize(work, source, n, settings, history, row)
+        if problem != 0:
+            return problem
+        first_allowed = _forbid(work, n, allowed, row) if allowed.length else 0
+        if first_allowed >= n:
+            return fault(_NOTHING_ALLOWED, row)
 
-        out[row] = best = position_of_largest(work, n)
+        best = position_of_largest(work, n)
         peak = work[best]
+        out[row] = first_allowed if peak == -inf else best
         if temperature > 0 and -inf < peak < inf:
             count = minimum(k, heaps.stride) if 0 < k < n else n
             if count < n:
@@ -265,6 +378,8 @@ def sample_rows(
                 store(work + i, exp((load(work + i, count - i) - peak) / temperature), count - i)
             if share < 1:
                 _keep_top_p(work, count, share)
+            if min_p > 0:
+                _keep_min_p(work, count, min_p)
             uniform = _uniform(row_of(settings.seeds, row)[0], row_of(settings.positions, row)[0])
             drawn = _draw(work, count, uniform)
             out[row] = mine(heaps)[drawn] if count < n else drawn
@@ -278,10 +393,20 @@ def _per_row(plan: Plan, name: str, value: Ref | float) -> Rows:
     return Rows(plan.constant(value, dtype), 0)
 
 
+def _allowed(plan: Plan, mask: Ref) -> Allowed:
+    words = mask.alias(strided(mask.shape, mask.strides, DataType.INT32))
+    bits = (np.uint32(1) << np.arange(WORD_BITS, dtype=np.uint32)).view(np.int32)
+    return Allowed(as_rows(plan, words), mask.shape[1], plan.constant(bits, "int32"))
+
+
 @lowers("sample")
-def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any) -> None:
+def sample(
+    plan: Plan, out: Ref, logits: Ref, history: Ref | None, allowed: Ref | None = None, **given: Any
+) -> None:
     rows, n = logits.shape
+    given = NEUTRAL | given
     settings = Settings(**{name: _per_row(plan, name, value) for name, value in given.items()})
+    counts = plan.own_scratch(n if history else 0, DataType.INT32)
     history = history or plan.scratch((rows, 0), DataType.INT64)
     heap_size = n if isinstance(given["top_k"], Ref) else min(n, given["top_k"])
     plan.over(
@@ -291,13 +416,14 @@ def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any)
         n,
         as_rows(plan, logits),
         settings,
-        as_rows(plan, history, DataType.INT64),
-        history.shape[1],
+        History(as_rows(plan, history, DataType.INT64), history.shape[1], counts),
+        _allowed(plan, allowed or plan.scratch((rows, 0), DataType.INT32)),
         plan.own_scratch(n),
         plan.own_scratch(heap_size, DataType.INT64),
         out,
         faults=[
-            *(partial(bad_setting, name) for name in SETTINGS),
+            _setting_error,
             lambda token: out_of_range("sample", "history id", token, -1, n),
+            nothing_allowed,
         ],
     )

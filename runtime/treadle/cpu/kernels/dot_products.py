@@ -4,8 +4,9 @@ Each output is summed lane by lane, and then across lanes, in any tile.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from treadle.core.layout import Shape
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.strided import Plane, corner, with_adjacent_rows
@@ -21,7 +22,7 @@ from treadle.cpu.kernels.tiling import (
     pairs_up,
     plan_product,
 )
-from treadle.cpu.plan import Plan, Split, mine, part
+from treadle.cpu.plan import Own, Plan, Split, mine, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
@@ -81,6 +82,7 @@ def _line_up(tile: Dots, copy: Pointer, w: Pointer, stride: int, columns: int, w
         store_tile(copy + i // tile.step * tile.width, terms, LANES)
 
 
+@routine
 def dot_products(
     chunk: int,
     split: Split,
@@ -153,20 +155,35 @@ def dot_products(
                     scatter_tile(target, results, sizes.columns, gap, rows, columns)
 
 
+def scratch_rows(plan: Plan, shape: Shape, dtype: DataType) -> Ref:
+    """Room for rows that start on cache lines and do not compete for the same sets."""
+    (*outer, length), line = shape, 64 // dtype.itemsize
+    return plan.scratch((*outer, aligned(length, line) | line), dtype)[..., :length]
+
+
 def _aligned_rows(plan: Plan, x: Ref, dtype: DataType, reused: bool) -> Ref:
-    """If `reused`, its rows start on cache lines and do not compete for the same sets."""
-    (*outer, length), line = x.shape, 64 // dtype.itemsize
+    """If `reused`, its rows lie as `scratch_rows` do."""
+    line = 64 // dtype.itemsize
     crowded = x.strides[-2] % line or x.strides[-2] % (64 * line) == 0
-    if x.dtype is dtype and not (reused and outer[-1] > 1 and crowded):
+    if x.dtype is dtype and not (reused and x.shape[-2] > 1 and crowded):
         return with_adjacent_rows(plan, x)
-    padded = plan.scratch((*outer, aligned(length, line) | line if reused else length), dtype)
-    plan.copy(copy := padded[..., :length], x)
+    copy = scratch_rows(plan, x.shape, dtype) if reused else plan.scratch(x.shape, dtype)
+    plan.copy(copy, x)
     return copy
 
 
-def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> Blocks | None:
-    """The columns of `b` are contiguous."""
-    rows, (depth, columns), paired = a.shape[-2], b.shape[-2:], pairs_up(a, b)
+class Schedule(NamedTuple):
+    """How some rows meet `b`. See `Sizes` and `dot_products`."""
+
+    tile: Dots
+    strip: int
+    span: int
+    lead: int
+    copies: Own | None
+
+
+def schedule(plan: Plan, rows: int, b: Ref, paired: bool) -> Schedule:
+    depth, columns = b.shape[-2:]
     if rows <= 4:
         shape = (1, 4) if rows == 1 else (4, COLUMNS)
     else:
@@ -180,5 +197,12 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> Blocks |
     # A narrower weight would grow in its copy, which costs more than the order gains.
     lined_up = rows >= 256 and across >= tile.rows and b.dtype.itemsize * tile.unit == 4
     copies = plan.own_scratch(strip * depth // tile.unit) if lined_up else None
+    return Schedule(tile, strip, span, lead, copies)
+
+
+def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None) -> Blocks | None:
+    """The columns of `b` are contiguous."""
+    columns, paired = b.shape[-1], pairs_up(a, b)
+    tile, strip, span, lead, copies = schedule(plan, a.shape[-2], b, paired)
     a = _aligned_rows(plan, a, a.dtype if paired else DataType.FLOAT32, reused=columns >= 64)
     return plan_product(plan, dot_products, tile, strip, span, out, a, b, bias, lead, copies)

@@ -29,7 +29,7 @@ from treadle.cpu.kernels.rounding import (
     rounded,
 )
 from treadle.cpu.kernels.strided import Rows, row_of
-from treadle.cpu.plan import Plan, Split, mine, part
+from treadle.cpu.plan import Own, Plan, Split, mine, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     Pointer,
@@ -41,6 +41,7 @@ from treadle.cpu.vector import (
     prefetch,
     prefetch_rows,
     primitive,
+    routine,
     spread,
     store_tile,
     to,
@@ -52,7 +53,7 @@ from treadle_interfaces import DataType
 
 _PREFETCH_DISTANCE = 8192
 _TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
-_HEIGHTS = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
+HEIGHTS = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
 _STREAM_BYTES = 512 << 10
 """How much of the activations should stay in the second-level cache while panels go by."""
 
@@ -98,6 +99,34 @@ def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x
     return product
 
 
+@routine
+def ready_panel(packing: Any, sizes: Sizes, stored: Pointer, copies: Any) -> Any:
+    """With `copies`, each thread unpacks a panel there once for all the tiles that meet it."""
+    if copies is None:
+        return stored
+    for group in range(sizes.groups):
+        unpack_group(packing, stored, group, mine(copies))
+    return mine(copies)
+
+
+@routine
+def stream_product(
+    packing: Any, tile: Tokens, sizes: Sizes, panel: Pointer, stream: Pointer, ahead: Pointer
+) -> Any:
+    """One tile of tokens times one panel. Also returns how far prefetching from `ahead` came."""
+    x: Any = stream + STREAM_HEADER
+    sums = zeros("float32", tile.count, COLUMNS)
+    for _ in range(stream[0]):
+        group = to("int64", x[tile.group_at])
+        for _ in range(sizes.lines):
+            prefetch(ahead)
+            ahead += sizes.pace
+        steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
+        sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
+        x += tile.entry_cells
+    return sums, ahead
+
+
 def quantized_product(
     chunk: int,
     split: Split,
@@ -110,31 +139,18 @@ def quantized_product(
     bias: Any,
     out: Pointer,
 ) -> None:
-    """With `copies`, each thread unpacks a panel there once for all the tiles that meet it."""
     for item in part(split, chunk):
         batch, index = (0, item) if item < sizes.panels else divmod(item, sizes.panels)
         first, ahead = batch * sizes.tiles_at_once, row_of(weights, index) + sizes.lead
-        if copies is None:
-            panel = row_of(weights, index)
-        else:
-            panel = mine(copies)
-            for group in range(sizes.groups):
-                unpack_group(packing, row_of(weights, index), group, panel)
+        panel = ready_panel(packing, sizes, row_of(weights, index), copies)
         for stream in range(first, minimum(first + sizes.tiles_at_once, sizes.tiles)):
-            x: Any = row_of(streams, stream) + STREAM_HEADER
             top, left = stream * tile.count, index * PANEL_ROWS
             target = out + (top * sizes.outputs + left)
             for column in range(0, PANEL_ROWS, 16):
                 prefetch_rows(target + column, tile.count, sizes.outputs)
-            sums = zeros("float32", tile.count, COLUMNS)
-            for _ in range(row_of(streams, stream)[0]):
-                group = to("int64", x[tile.group_at])
-                for _ in range(sizes.lines):
-                    prefetch(ahead)
-                    ahead += sizes.pace
-                steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
-                sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
-                x += tile.entry_cells
+            sums, ahead = stream_product(
+                packing, tile, sizes, panel, row_of(streams, stream), ahead
+            )
             if bias is not None:
                 sums += load_tile(bias + left, 1, COLUMNS, 0, None, sizes.outputs - left)
             store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
@@ -143,7 +159,7 @@ def quantized_product(
 def tile_for(x: Ref) -> Tokens:
     """The height that wastes least. Each pass over the weights costs about half a token."""
     tokens = prod(x.shape[:-1])
-    return Tokens(min(_HEIGHTS, key=lambda height: ceil_div(tokens, height) * (height + 0.5)))
+    return Tokens(min(HEIGHTS, key=lambda height: ceil_div(tokens, height) * (height + 0.5)))
 
 
 def _worth_unpacking(packing: Packing, tiles: int) -> bool:
@@ -162,13 +178,24 @@ def rounded_input(plan: Plan, x: Ref, precise: bool) -> Rows:
     return streams
 
 
-def product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> Blocks:
-    """Returns the block of `out` that each item fills."""
-    streams, tokens = rounded_input(plan, x, precise), out.shape[0]
-    (outputs, inputs), tile = weight.shape, tile_for(x)
+class Schedule(NamedTuple):
+    """How some tokens meet a weight. An item is one panel times `sizes.tiles_at_once` tiles."""
+
+    packing: Packing
+    sizes: Sizes
+    weights: Rows
+    copies: Own | None
+    item_nanoseconds: float
+
+
+def most_tiles_at_once(tile: Tokens, inputs: int) -> int:
+    return max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
+
+
+def schedule(plan: Plan, tile: Tokens, tokens: int, weight: Ref) -> Schedule:
+    outputs, inputs = weight.shape
     tiles, count = ceil_div(tokens, tile.count), ceil_div(outputs, PANEL_ROWS)
-    fitting = max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
-    batches = ceil_div(tiles, fitting)
+    batches = ceil_div(tiles, most_tiles_at_once(tile, inputs))
     at_once, weights = ceil_div(tiles, batches), Rows(weight, panel_nbytes(weight.layout))
     # While several tiles pass over one panel, fetch the next at an even pace.
     lead = _PREFETCH_DISTANCE if at_once == 1 else weights.stride
@@ -179,10 +206,17 @@ def product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise
     )
     cost = weights.stride / 25 + sizes.tiles_at_once * tile.count * inputs * PANEL_ROWS / 250
     packing, copies = packing_of(weight.layout.qtype), None
-    if tile.count == _HEIGHTS[-1] and _worth_unpacking(packing, at_once):
+    if tile.count == HEIGHTS[-1] and _worth_unpacking(packing, at_once):
         packing = Unpacked(packing.form)
         copies = plan.own_scratch(sizes.groups * packing.group_nbytes, DataType.UINT8)
+    return Schedule(packing, sizes, weights, copies, 10 + cost)
+
+
+def product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> Blocks:
+    """Returns the block of `out` that each item fills."""
+    streams, tile = rounded_input(plan, x, precise), tile_for(x)
+    packing, sizes, weights, copies, cost = schedule(plan, tile, out.shape[0], weight)
     args = packing, tile, sizes, weights, copies, streams, bias, out
-    blocks = Blocks.of(tokens, outputs, at_once * tile.count, PANEL_ROWS)
-    plan.over(quantized_product, blocks.total, 10 + cost, *args)
+    blocks = Blocks.of(sizes.tokens, sizes.outputs, sizes.tiles_at_once * tile.count, PANEL_ROWS)
+    plan.over(quantized_product, blocks.total, cost, *args)
     return blocks

@@ -34,6 +34,16 @@ def _times_rows(
     return dot_products.multiply(plan, out, a, b, bias)
 
 
+def takes_slabs(x: Ref, weight: Ref) -> bool:
+    """Whether a float weight's product is by slabs, and not by dots.
+
+    The two kinds add in different orders, so the batch must not decide. Dots are faster on few
+    rows and slabs on many, the more so the shorter the rows are.
+    """
+    short = weight.shape[-1] <= _SHORT_ROWS
+    return short and (weight.dtype == "float32" or pairs_up(x, weight))
+
+
 def linear_sums(
     plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool
 ) -> Blocks | None:
@@ -45,11 +55,7 @@ def linear_sums(
     bias = bias and contiguous(plan, bias)
     if isinstance(weight.layout, QuantLayout):
         return panel_products.product(plan, sums, x, weight, bias, precise)
-    # The two kinds add in different orders, so the batch must not decide. Dots are faster on few
-    # rows and slabs on many, the more so the shorter the rows are.
-    short = weight.shape[1] <= _SHORT_ROWS
-    slabs = short and (weight.dtype == "float32" or pairs_up(x, weight))
-    return _times_rows(plan, sums, flattened(plan, x), weight, bias, slabs)
+    return _times_rows(plan, sums, flattened(plan, x), weight, bias, takes_slabs(x, weight))
 
 
 @lowers("linear")

@@ -32,6 +32,7 @@ def rotate(
     split: Split,
     x: Heads,
     heads: int,
+    dim: int,
     pairs: int,
     positions: Pointer,
     frequencies: Pointer,
@@ -45,7 +46,7 @@ def rotate(
             cos, sin = cos_turns(turns), sin_turns(turns)
             first = head_of(x, token, 0)
             for head in range(heads):
-                source, target = first + head * x.head, out + (token * heads + head) * 2 * pairs
+                source, target = first + head * x.head, out + (token * heads + head) * dim
                 if interleaved:
                     both = load_tile(source + 2 * i, 1, 2, 0, None, 2 * count)
                     a, b = evens(both), odds(both)
@@ -57,6 +58,10 @@ def rotate(
                 else:
                     store(target + i, a, count)
                     store(target + (pairs + i), b, count)
+        for i in range(2 * pairs, dim, LANES):  # The features that are not rotated.
+            for head in range(heads):
+                kept = load(head_of(x, token, head) + i, dim - i)
+                store(out + ((token * heads + head) * dim + i), kept, dim - i)
 
 
 @lowers("rope")
@@ -68,14 +73,17 @@ def rope(
     theta: float,
     interleaved: bool,
     frequencies: Ref | None,
+    rotary_dim: int | None = None,
 ) -> None:
     tokens, heads, dim = x.shape
+    rotated = rotary_dim or dim
     rates: Ref | Address
     if frequencies is None:
         with np.errstate(over="ignore"):
-            usual = theta ** (np.arange(0, dim, 2) / -dim)
+            usual = theta ** (np.arange(0, rotated, 2) / -rotated)
         rates = plan.constant(usual.view(np.int64), "int64").address("float64")  # Not a DataType.
     else:
         rates = contiguous(plan, frequencies)
-    args = heads, dim // 2, contiguous(plan, positions, DataType.INT64), rates, interleaved, out
+    positions = contiguous(plan, positions, DataType.INT64)
+    args = heads, dim, rotated // 2, positions, rates, interleaved, out
     plan.over(rotate, tokens, dim * (0.5 + 0.12 * heads), token_heads(plan, x), *args)

@@ -27,6 +27,7 @@ from treadle.cpu.vector import (
     minimum,
     pointer_to,
     routine,
+    stack,
     store_tile,
     to,
     total,
@@ -95,6 +96,34 @@ def _open_entry(tile: Tokens, entry: Pointer, group: int) -> None:
         entry[token * TOKEN_CELLS + STEP] = 0
 
 
+@routine
+def round_tile(
+    tile: Tokens, x: Rows, rows: Pointer, tokens: int, groups: int, precise: int, stream: Pointer
+) -> None:
+    """Fill one stream, from the `tokens` rows of `x` that `rows` lists."""
+    entries = 0
+    for group in range(groups):
+        first, opened = stream + (STREAM_HEADER + entries * tile.entry_cells), 1
+        _open_entry(tile, first, group)
+        for token in range(tokens):
+            values = load_row(row_of(x, rows[token]) + group * GROUP, REGISTERS)
+            cells, peak = first + token * TOKEN_CELLS, largest(abs(values))
+            codes = _round(values, peak, cells)
+            erased, present = (codes == 0) & (values != 0), how_many(values != 0)
+            again = precise != 0 or peak * (GROUP / OUTLIER) > total(abs(values))
+            passes = 1
+            while (again or 2 * how_many(erased) > present) and passes < MOST_PASSES:
+                if passes == opened:
+                    _open_entry(tile, first + opened * tile.entry_cells, group)
+                    opened += 1
+                values = fma(codes, -pointer_to("float32", cells)[STEP], values)
+                cells += tile.entry_cells
+                codes = _round(values, largest(abs(values)), cells)
+                erased, again, passes = erased & (codes == 0), False, passes + 1
+        entries += opened
+    stream[0] = entries
+
+
 def round_tiles(
     chunk: int,
     split: Split,
@@ -105,35 +134,23 @@ def round_tiles(
     precise: int,
     streams: Rows,
 ) -> None:
+    rows = stack("int64", tile.count)
     for index in part(split, chunk):
-        stream, entries = row_of(streams, index), 0
-        for group in range(groups):
-            first, opened = stream + (STREAM_HEADER + entries * tile.entry_cells), 1
-            _open_entry(tile, first, group)
-            for token in range(minimum(tile.count, tokens - index * tile.count)):
-                values = load_row(row_of(x, index * tile.count + token) + group * GROUP, REGISTERS)
-                cells, peak = first + token * TOKEN_CELLS, largest(abs(values))
-                codes = _round(values, peak, cells)
-                erased, present = (codes == 0) & (values != 0), how_many(values != 0)
-                again = precise != 0 or peak * (GROUP / OUTLIER) > total(abs(values))
-                passes = 1
-                while (again or 2 * how_many(erased) > present) and passes < MOST_PASSES:
-                    if passes == opened:
-                        _open_entry(tile, first + opened * tile.entry_cells, group)
-                        opened += 1
-                    values = fma(codes, -pointer_to("float32", cells)[STEP], values)
-                    cells += tile.entry_cells
-                    codes = _round(values, largest(abs(values)), cells)
-                    erased, again, passes = erased & (codes == 0), False, passes + 1
-            entries += opened
-        stream[0] = entries
+        for token in range(tile.count):
+            rows[token] = index * tile.count + token
+        count = minimum(tile.count, tokens - index * tile.count)
+        round_tile(tile, x, rows, count, groups, precise, row_of(streams, index))
+
+
+def scratch_streams(plan: Plan, tile: Tokens, tiles: int, groups: int) -> Rows:
+    stride = aligned(STREAM_HEADER + MOST_PASSES * groups * tile.entry_cells, 16)
+    return Rows(plan.scratch((tiles, stride), DataType.INT32), stride)
 
 
 def rounded(plan: Plan, x: Ref, tokens: int, tile: Tokens, precise: bool) -> Rows:
     """Plan the rounding, and return each tile's stream."""
     groups, tiles = x.shape[-1] // GROUP, ceil_div(tokens, tile.count)
-    stride = aligned(STREAM_HEADER + MOST_PASSES * groups * tile.entry_cells, 16)
-    streams = Rows(plan.scratch((tiles, stride), DataType.INT32), stride)
+    streams = scratch_streams(plan, tile, tiles, groups)
     args = tile, as_rows(plan, x), tokens, groups, precise, streams
     plan.over(round_tiles, tiles, 10 * groups * tile.count, *args)
     return streams

@@ -104,6 +104,7 @@ def _turn_slab(
             store(slab + (units * tile.width + left), gather(start + (terms - 1), stride, valid))
 
 
+@routine
 def slab_products(
     chunk: int, split: Split, tile: Slabs, sizes: Sizes, a: Plane, b: Plane, bias: Any, out: Pointer
 ) -> None:
@@ -145,9 +146,7 @@ def slab_products(
                 store_tile(target, sums, sizes.columns, rows, columns)
 
 
-def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: bool) -> Blocks | None:
-    """The columns of `b` are contiguous if `turned`, and otherwise its rows are."""
-    rows, paired = a.shape[-2], turned and pairs_up(a, b)
+def tile_for(rows: int, turned: bool, paired: bool) -> Slabs:
     if rows > (8 if ROOMY and turned else 4):
         shape = ROWS, COLUMNS, DEPTH
     elif turned:  # Short slabs keep fetching and arithmetic overlapped.
@@ -155,7 +154,13 @@ def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: boo
     else:
         shape = 1 if rows == 1 else 4, COLUMNS, DEPTH
     height, columns, depth = shape
-    tile = Slabs(height, columns, 1 + paired, rows <= height != ROWS, depth, turned)
+    return Slabs(height, columns, 1 + paired, rows <= height != ROWS, depth, turned)
+
+
+def multiply(plan: Plan, out: Ref, a: Ref, b: Ref, bias: Ref | None, turned: bool) -> Blocks | None:
+    """The columns of `b` are contiguous if `turned`, and otherwise its rows are."""
+    paired = turned and pairs_up(a, b)
+    tile = tile_for(a.shape[-2], turned, paired)
     ready = paired or a.dtype == "float32"
     a = with_adjacent_rows(plan, a) if ready else plan.copied(a, DataType.FLOAT32)
     return plan_product(plan, slab_products, tile, tile.width, b.shape[-1], out, a, b, bias)

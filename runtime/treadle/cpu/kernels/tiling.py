@@ -91,6 +91,13 @@ def item_of(sizes: Sizes, item: int) -> tuple[int, int, int, int]:
     return matrix, first, minimum(first + sizes.block, sizes.rows), strip * sizes.strip
 
 
+@routine
+def with_rows(sizes: Sizes, rows: int) -> Sizes:
+    """For another number of rows, where there is one block."""
+    _, columns, depth, _, blocks, span, strip, strips, pace = sizes
+    return Sizes(rows, columns, depth, rows, blocks, span, strip, strips, pace)
+
+
 def pairs_up(a: Ref, b: Ref) -> bool:
     return HAS_BFLOAT_DOT and a.dtype == b.dtype == "bfloat16"
 
@@ -98,6 +105,20 @@ def pairs_up(a: Ref, b: Ref) -> bool:
 def _matrices(plan: Plan, x: Ref, batch: list[int]) -> Plane:
     *outer, row, column = x.layout.broadcast((*batch, *x.shape[-2:])).strides
     return plane(plan, x, list(zip(batch, outer, strict=True)), row, column)
+
+
+def most_rows(tile: Tiling, depth: int, width: int) -> int:
+    """In one item, whose strip has `width` columns."""
+    return max(tile.rows, min(_MOST_ROWS, _MOST_WORK // (depth * width)))
+
+
+def prefetch_pace(tile: Any, tiles: int, b: Ref) -> int:
+    """`Sizes.pace`, where this many tiles of rows meet each strip."""
+    return min(ceil_div(tile.reads, tiles), 64 // b.dtype.itemsize)
+
+
+def item_nanoseconds(rows: int, depth: int, width: int) -> float:
+    return 20 + depth * width * (0.1 + rows / 100)
 
 
 def plan_product(
@@ -119,14 +140,14 @@ def plan_product(
     *batch, rows, columns = out.shape
     depth, strips = a.shape[-1], ceil_div(span, strip)
     width = strip * ceil_div(columns, span)
-    fitting = max(tile.rows, min(_MOST_ROWS, _MOST_WORK // (depth * width)))
+    fitting = most_rows(tile, depth, width)
     if prod(batch) * strips < 3 * plan.threads:  # Too few strips to share out evenly.
         fitting = min(fitting, max(8 * tile.rows, ceil_div(rows, plan.threads)))
     tiles = ceil_div(rows, ceil_div(rows, fitting) * tile.rows)
-    block, pace = tiles * tile.rows, min(ceil_div(tile.reads, tiles), 64 // b.dtype.itemsize)
+    block, pace = tiles * tile.rows, prefetch_pace(tile, tiles, b)
     sizes = Sizes(rows, columns, depth, block, ceil_div(rows, block), span, strip, strips, pace)
     items = prod(batch) * sizes.blocks * strips
-    cost = 20 + depth * width * (0.1 + block / 100)
+    cost = item_nanoseconds(block, depth, width)
     matrices = _matrices(plan, a, batch), _matrices(plan, b, batch)
     plan.over(kernel, items, cost, tile, sizes, *matrices, bias, out, *rest)
     return Blocks.of(rows, columns, block, strip) if span == columns else None

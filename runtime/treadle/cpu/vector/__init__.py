@@ -29,6 +29,7 @@ from treadle.cpu.vector.functions import (
     exp,
     log,
     sin_turns,
+    tanh,
 )
 from treadle.cpu.vector.lanes import (
     bits_as,
@@ -112,6 +113,7 @@ __all__ = [
     "store",
     "store_tile",
     "stream_out",
+    "tanh",
     "to",
     "total",
     "transposed",

@@ -7,6 +7,7 @@ from treadle.cuda.kernels import (
     attention,
     choice,
     elementwise,
+    experts,
     indexing,
     paged,
     products,
@@ -20,7 +21,18 @@ from treadle.ops import Call
 
 PLANNERS: dict[str, Callable[..., None]] = {
     op: planner
-    for module in (attention, choice, elementwise, indexing, paged, products, rows, sorting, vision)
+    for module in (
+        attention,
+        choice,
+        elementwise,
+        experts,
+        indexing,
+        paged,
+        products,
+        rows,
+        sorting,
+        vision,
+    )
     for op, planner in module.PLANNERS.items()
 } | {**BY_COPYING}
 

@@ -5,7 +5,7 @@ The query heads that share a key head are rows of one tile, so keys are read onc
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
@@ -24,6 +24,13 @@ MAX_DIM = 256
 SLICE = tl.constexpr(16)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TURNS_PER_RADIAN = tl.constexpr(1 / math.tau)
+
+
+class Scale(NamedTuple):
+    """A score in base 2 is `factor * (q @ k)`, or with a cap `cap * tanh(factor * (q @ k))`."""
+
+    factor: Any
+    cap: Any
 
 
 @triton.jit
@@ -79,8 +86,9 @@ def _scores(q, k):
 
 @triton.jit
 def _biased(scores, scale, bias):
-    """`scale` includes log2(e)."""
-    scores *= scale
+    scores *= scale.factor
+    if scale.cap is not None:
+        scores = scale.cap * libdevice.tanh(scores)
     if bias is not None:
         # Past 1e30 only the order of biases matters, and scaling one could overflow.
         scores += bias + tl.clamp(bias, -1e30, 1e30) * (_LOG2_E - 1)
@@ -117,6 +125,14 @@ def contribution(q, k, v, visible, peak, scale, bias):
 
 
 @triton.jit
+def value_features(d, dim, value_dim, VALUE_DIM: tl.constexpr):
+    """Their indices and count. Without a `value_dim` they are the keys', which saves registers."""
+    if value_dim is not None:
+        d, dim = tl.arange(0, VALUE_DIM)[None, :], value_dim
+    return d, dim
+
+
+@triton.jit
 def flash_attention(
     out,
     q,
@@ -130,81 +146,107 @@ def flash_attention(
     group,
     queries,
     keys,
+    window,
     dim,
+    value_dim,
     CAUSAL: tl.constexpr,
     OPERAND: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
 ):
     batch, kv_head, tile = unravel(tl.program_id(0), tiles)
     # The last queries see the most keys, so they start first.
     flat = (tiles[2] - 1 - tile).to(queries.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
     query, head, d = flat // group, kv_head * group + flat % group, tl.arange(0, DIM)[None, :]
-    own, live = (batch, head, query, d), (query < queries) & (d < dim)
-    asked = load_as(q, own, live, OPERAND)
+    e, width = value_features(d, dim, value_dim, VALUE_DIM)
+    asked = load_as(q, (batch, head, query, d), (query < queries) & (d < dim), OPERAND)
     seen = tl.minimum(keys, query + 1 + keys - queries) if CAUSAL else keys + 0 * query
-    state = no_keys_yet(ROWS, DIM)
-    for start in range(0, tl.max(seen), KEYS):
+    first = 0
+    if window is not None:
+        position = query + keys - queries
+        seen, before = tl.minimum(seen, position + window), position - window
+        first = tl.maximum(tl.min(before) + 1, 0) // KEYS * KEYS
+    state = no_keys_yet(ROWS, VALUE_DIM)
+    for start in range(first, tl.max(seen), KEYS):
         key = start + tl.arange(0, KEYS)
         wanted = key < keys
         if key_mask is not None:  # Padding is never read, so it may hold anything, even NaN.
             wanted = load(key_mask, (batch, key), wanted) != 0
         visible = (key[None, :] < seen) & wanted[None, :]
+        if window is not None:
+            visible &= key[None, :] > before
         if mask is not None:
             visible &= query < queries
             visible &= load(mask, (batch, head, query, key[None, :]), visible) != 0
-        index, present = (batch, kv_head, key[:, None], d), wanted[:, None] & (d < dim)
-        block = load_as(k, index, present, OPERAND), load_as(v, index, present, OPERAND)
+        block = (
+            load_as(k, (batch, kv_head, key[:, None], d), wanted[:, None] & (d < dim), OPERAND),
+            load_as(v, (batch, kv_head, key[:, None], e), wanted[:, None] & (e < width), OPERAND),
+        )
         if bias is None:
             state = attend(state, asked, *block, visible, scale, None)
         else:
             added = load(bias, (batch, head, query, key[None, :]), visible & (query < queries))
             state = attend(state, asked, *block, visible, scale, added)
     peak, total, mixed = state
-    store(out, own, normalized(mixed, total), live)
-    if (CAUSAL or (mask is not None or bias is not None)) and has_nan(mixed):
+    store(out, (batch, head, query, e), normalized(mixed, total), (query < queries) & (e < width))
+    if ((CAUSAL or window is not None) or (mask is not None or bias is not None)) and has_nan(
+        mixed
+    ):
         tl.debug_barrier()
-        for left in range(0, dim, SLICE):
+        for left in range(0, width, SLICE):
             some = left + tl.arange(0, SLICE)[None, :]
             again = tl.zeros((ROWS, SLICE), tl.float32)
-            for one in tl.range(tl.max(seen), num_stages=1):
+            for one in tl.range(first, tl.max(seen), num_stages=1):
                 sees = (one < seen) & (query < queries)
+                if window is not None:
+                    sees &= one > before
                 if key_mask is not None:
                     sees &= load(key_mask, (batch, one), True) != 0
                 if mask is not None:
                     sees &= load(mask, (batch, head, query, one), sees) != 0
                 its_k = load(k, (batch, kv_head, one, d), d < dim)
-                its_v = load(v, (batch, kv_head, one, some), some < dim)
+                its_v = load(v, (batch, kv_head, one, some), some < width)
                 if bias is None:
                     again += contribution(asked, its_k, its_v, sees, peak, scale, None)
                 else:
                     its_bias = load(bias, (batch, head, query, one), sees)
                     again += contribution(asked, its_k, its_v, sees, peak, scale, its_bias)
-            inside = (query < queries) & (some < dim)
+            inside = (query < queries) & (some < width)
             store(out, (batch, head, query, some), normalized(again, total), inside)
 
 
-def tiling(plan: Plan, rows: int, bias: Ref | None, *operands: Ref) -> dict[str, Any]:
+def tiling(
+    plan: Plan, rows: int, value_dim: int, bias: Ref | None, softcap: float | None, *operands: Ref
+) -> dict[str, Any]:
     """The constants of an attention kernel that has about `rows` queries to put in a tile."""
     dim, operand = operands[0].shape[-1], operand_type(*operands)
-    if dim > MAX_DIM:
-        raise UnsupportedError(f"{plan.op}: the cuda backend takes heads of up to {MAX_DIM}: {dim}")
-    padded = power_of_two(dim, 16)
+    if (widest := max(dim, value_dim)) > MAX_DIM:
+        raise UnsupportedError(
+            f"{plan.op}: the cuda backend takes heads of up to {MAX_DIM}: {widest}"
+        )
+    padded = power_of_two(widest, 16)
     if operand == tl.float32:  # Each operand is split in two, so a tile takes four times the room.
         tall = rows > 16 and padded <= 64
         keys, stages = (16 if tall or padded > 128 else 32), 2
     else:
         tall = rows > 16
         keys, stages = (64 if padded <= (128 if plan.gpu.capability == 90 else 64) else 32), 3
+    if softcap:  # `tanh` needs registers too.
+        keys = min(keys, 32)
     if bias:  # Its tile needs registers too.
         keys = min(keys, 32 if padded <= 64 else 16)
-    tile = {"ROWS": 64 if tall else 16, "KEYS": keys, "DIM": padded, "OPERAND": operand, "dim": dim}
+    tile = {"ROWS": 64 if tall else 16, "KEYS": keys, "OPERAND": operand}
+    tile |= {"DIM": power_of_two(dim, 16), "VALUE_DIM": power_of_two(value_dim, 16)}
+    tile |= {"dim": dim, "value_dim": None if value_dim == dim else value_dim}
     return tile | {"warps": 8 if padded > 128 else 4, "stages": stages, "registers": 255}
 
 
-def binary_scale(scale: float) -> np.generic:
-    return scalar(scale * math.log2(math.e))
+def binary_scale(scale: float, softcap: float | None) -> Scale:
+    if softcap is None:
+        return Scale(scalar(scale * _LOG2_E.value), None)
+    return Scale(scalar(scale / softcap), scalar(softcap * _LOG2_E.value))
 
 
 def attention(
@@ -217,12 +259,16 @@ def attention(
     causal: bool,
     scale: float,
     bias: Ref | None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> None:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     group = heads // kv_heads
-    tile = tiling(plan, queries * group, bias, q, k, v)
+    tile = tiling(plan, queries * group, v.shape[3], bias, softcap, q, k, v)
     tiles = batch, kv_heads, ceil_div(queries * group, tile["ROWS"])
-    if mask is not None and tile["DIM"] > 64:  # The mask's tile needs registers too.
+    if (
+        mask is not None and max(tile["DIM"], tile["VALUE_DIM"]) > 64
+    ):  # The mask's tile needs registers too.
         tile["KEYS"] = min(32, tile["KEYS"])
     mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
     if mask is not None and mask.layout.strides[1:3] == (0, 0):
@@ -237,11 +283,12 @@ def attention(
         mask=mask,
         key_mask=key_mask,
         bias=bias and bias.broadcast((batch, heads, queries, keys)),
-        scale=binary_scale(scale),
+        scale=binary_scale(scale, softcap),
         tiles=tuple(map(varying, tiles)),
         group=varying(group),
         queries=varying(queries),
         keys=varying(keys),
+        window=window and varying(min(window, max(queries, keys))),
         CAUSAL=causal,
         **tile,
     )
@@ -255,7 +302,11 @@ def rope(
     theta: float,
     interleaved: bool,
     frequencies: Ref | None,
+    rotary_dim: int | None = None,
 ) -> None:
+    if rotary_dim is not None:
+        plan.copy(out[..., rotary_dim:], x[..., rotary_dim:])
+        out, x = out[..., :rotary_dim], x[..., :rotary_dim]
     tokens, heads, dim = x.shape
     plan.launch(
         rotate,

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from treadle.core.sizes import ceil_div
-from treadle.cuda.kernels.access import INFINITY, load, report, share, store, within
+from treadle.cuda.kernels.access import INFINITY, at, load, report, share, store, within
 from treadle.cuda.kernels.rows import argmax, columns, rank, row_max, row_sum
 from treadle.cuda.plan import Plan, View, power_of_two, scalar, varying
 from treadle.engine.planning import Ref
@@ -25,6 +25,7 @@ _LAST_ID = tl.constexpr(choice.MAX_CHOICES)
 _NO_KEY = tl.constexpr(-1)
 _GOLDEN = tl.constexpr(choice.GOLDEN)
 _MIX_ROUNDS = tl.constexpr(choice.MIX_ROUNDS)
+_WORD_BITS = tl.constexpr(choice.WORD_BITS)
 _TILE = 2048
 
 
@@ -35,6 +36,9 @@ class Settings(NamedTuple):
     top_k: Any
     top_p: Any
     repetition_penalty: Any
+    min_p: Any
+    frequency_penalty: Any
+    presence_penalty: Any
 
 
 @triton.jit
@@ -61,15 +65,45 @@ def make_keys(keys, x, count, length, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def penalize(keys, x, history, penalties, check, count, recent, length, BLOCK: tl.constexpr):
-    """An id that comes twice is given the same key twice."""
+def _history_ids(history, check, count, recent, length, BLOCK: tl.constexpr):
+    """This program's share of them, as an index into the logits, and which are not padding."""
     flat = share(BLOCK)
     row, live = flat // recent, flat < count
     id = load(history, (row, flat % recent), live).to(tl.int64)
-    live = within(check, id, length, live) & (id >= 0)
-    value, penalty = load(x, (row, id), live), load(penalties, (row,), live)
+    return (row, id), within(check, id, length, live) & (id >= 0)
+
+
+@triton.jit
+def tally(counts, history, check, count, recent, length, CLEAR: tl.constexpr, BLOCK: tl.constexpr):
+    """Count each id of the history, or first clear those counts."""
+    index, live = _history_ids(history, check, count, recent, length, BLOCK)
+    if CLEAR:
+        store(counts, index, tl.zeros((BLOCK,), tl.int32), live)
+    else:
+        tl.atomic_add(at(counts, index), 1, live, sem="relaxed")
+
+
+@triton.jit
+def penalize(keys, x, counts, settings, history, check, count, recent, length, BLOCK: tl.constexpr):
+    """An id that comes twice is given the same key twice."""
+    index, live = _history_ids(history, check, count, recent, length, BLOCK)
+    row = (index[0],)
+    value, penalty = load(x, index, live), load(settings.repetition_penalty, row, live)
     value = tl.where(value > 0, tl.div_rn(value, penalty), value * penalty)
-    store(keys, (row, id), _key(value, id), live)
+    if counts is not None:
+        repeats = load(counts, index, live) * load(settings.frequency_penalty, row, live)
+        value -= repeats + load(settings.presence_penalty, row, live)
+    store(keys, index, _key(value, index[1]), live)
+
+
+@triton.jit
+def forbid(keys, allowed, count, length, BLOCK: tl.constexpr):
+    """A token that is not allowed loses its key."""
+    flat = share(BLOCK)
+    row, id, live = flat // length, flat % length, flat < count
+    word = load(allowed, (row, id // _WORD_BITS), live).to(tl.int64)
+    forbidden = (word >> id % _WORD_BITS) & 1 == 0
+    store(keys, (row, id), tl.full((BLOCK,), _NO_KEY, tl.int64), live & forbidden)
 
 
 @triton.jit
@@ -180,16 +214,31 @@ def _uniform(seed, position):
 
 
 @triton.jit
-def draw(out, keys, spare, settings, checks, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def draw(
+    out,
+    keys,
+    spare,
+    settings,
+    checks,
+    mask_check,
+    rows,
+    length,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     row = share(ROWS)[:, None]
     live = row < rows
-    seed, position, temperature, k, p, penalty = [load(each, (row,), live) for each in settings]
+    own = [load(each, (row,), live) for each in settings]
+    seed, position, temperature, k, p, penalty, min_p, frequency, presence = own
     k = k.to(tl.int64)
     sound = (
         (temperature >= 0) & (temperature < INFINITY),
         k >= 0,
         (p >= 0) & (p <= 1),
         (penalty > 0) & (penalty < INFINITY),
+        (min_p >= 0) & (min_p <= 1),
+        tl.abs(frequency) < INFINITY,
+        tl.abs(presence) < INFINITY,
     )
     for setting in tl.static_range(len(sound)):
         if checks[setting] is not None:
@@ -197,6 +246,8 @@ def draw(out, keys, spare, settings, checks, rows, length, ROWS: tl.constexpr, B
 
     count = tl.where(live, length, 0)
     peaks = _peaks(keys, row, count, BLOCK)
+    if mask_check is not None:
+        report(mask_check, live & (row_max(peaks) == _NO_KEY), row, rows)
     best = tl.maximum(row_max(peaks), 0)
     softmax = _value(best), temperature
     count = tl.where((temperature > 0) & (tl.abs(softmax[0]) < INFINITY), count, 0)
@@ -211,6 +262,10 @@ def draw(out, keys, spare, settings, checks, rows, length, ROWS: tl.constexpr, B
         count = _keep(keys, row, count, tl.where(p < 1, tl.minimum(bound, best), 0), BLOCK)
         floor = tl.minimum(_cutoff(keys, row, count, p * total, softmax, length, BLOCK), best)
         count = _keep(keys, row, count, tl.where(p < 1, floor, 0), BLOCK)
+        total = _mass(keys, row, count, 0, softmax, BLOCK)
+    if tl.max(tl.where(min_p > 0, count, 0)) > 0:
+        least = _key(softmax[0] + temperature * tl.log(min_p), _LAST_ID)
+        count = _keep(keys, row, count, tl.where(min_p > 0, tl.minimum(least, best), 0), BLOCK)
         total = _mass(keys, row, count, 0, softmax, BLOCK)
 
     left = _uniform(seed, position) * total
@@ -275,10 +330,34 @@ def top_k(plan: Plan, values: Ref, ids: Ref, x: Ref, k: int) -> None:
     )
 
 
-def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any) -> None:
+def _penalize(
+    plan: Plan, keys: Ref, logits: Ref, history: Ref, settings: Settings, counting: bool
+) -> None:
+    grid = (ceil_div(history.layout.size, 256),)
+    ids: dict[str, Any] = {
+        "history": history,
+        "check": plan.check("history id", low=-1),
+        "count": varying(history.layout.size),
+        "recent": varying(history.shape[1]),
+        "length": varying(logits.shape[1]),
+        "BLOCK": 256,
+    }
+    counts = None
+    if counting:
+        counts = plan.scratch(logits.shape, DataType.INT32)
+        for clear in True, False:
+            plan.launch(tally, grid, counts=counts, CLEAR=clear, **ids)
+    plan.launch(penalize, grid, keys=keys, x=logits, counts=counts, settings=settings, **ids)
+
+
+def sample(
+    plan: Plan, out: Ref, logits: Ref, history: Ref | None, allowed: Ref | None = None, **given: Any
+) -> None:
     rows, length = logits.shape
+    counting = "frequency_penalty" in given or "presence_penalty" in given
+    given = choice.NEUTRAL | given
     per_row = {name for name in choice.SETTINGS if isinstance(given[name], Ref)}
-    if given["temperature"] == 0 and history is None and not per_row:
+    if given["temperature"] == 0 and history is None and allowed is None and not per_row:
         argmax(plan, out, logits, axis=1)
         return
 
@@ -289,21 +368,14 @@ def sample(plan: Plan, out: Ref, logits: Ref, history: Ref | None, **given: Any)
 
     settings, keys = Settings(**{n: setting(x) for n, x in given.items()}), _keys(plan, logits)
     if history is not None:
-        plan.launch(
-            penalize,
-            (ceil_div(history.layout.size, 256),),
-            keys=keys,
-            x=logits,
-            history=history,
-            penalties=settings.repetition_penalty,
-            check=plan.check("history id", low=-1),
-            count=varying(history.layout.size),
-            recent=varying(history.shape[1]),
-            length=varying(length),
-            BLOCK=256,
-        )
+        _penalize(plan, keys, logits, history, settings, counting)
+    if allowed is not None:
+        count = logits.layout.size
+        sizes: dict[str, Any] = {"count": varying(count), "length": varying(length), "BLOCK": 1024}
+        plan.launch(forbid, (ceil_div(count, 1024),), keys=keys, allowed=allowed, **sizes)
     checks = tuple(plan.check(name) if name in per_row else None for name in choice.SETTINGS)
-    _filter(plan, draw, keys, out=out, settings=settings, checks=checks)
+    mask_check = allowed and plan.check("allowed")
+    _filter(plan, draw, keys, out=out, settings=settings, checks=checks, mask_check=mask_check)
 
 
 PLANNERS: dict[str, Any] = {"top_k": top_k, "sample": sample}

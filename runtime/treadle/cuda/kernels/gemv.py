@@ -2,6 +2,8 @@
 # mypy: disable-error-code=assignment
 """Products with few rows, whose speed is the speed of reading the weights."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -18,6 +20,9 @@ _THREADS = 128
 _PASSES = tl.constexpr(2)
 _HALF = tl.constexpr(packing.GROUP // 2)
 _HUGE = tl.constexpr(2.0**64)
+CODE_WORDS = tl.constexpr(_PASSES.value * packing.GROUP // 4)
+STATS = tl.constexpr(4)
+"""What one group of a rounded row takes: 32-bit words of codes, and floats of stats."""
 
 
 @triton.jit
@@ -142,12 +147,11 @@ def float_gemv(out, x, w, bias, outputs, inputs, OUTPUTS: tl.constexpr, BLOCK: t
     store(out, (0, output), total, live)
 
 
-def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
-    """`[rows, in]` against a quantized matrix."""
-    layout, rows = packing.Packing(weight.layout), x.shape[0]
-    groups = layout.groups
+def rounded(plan: Plan, x: Ref) -> tuple[Ref, Ref]:
+    """Plan the rounding of `[rows, in]`, and return its codes and stats."""
+    rows, groups = x.shape[0], x.shape[1] // packing.GROUP
     codes = plan.scratch((rows, _PASSES.value, 2, groups, _HALF.value), DataType.INT8)
-    stats = plan.scratch((rows, groups, 4), DataType.FLOAT32)
+    stats = plan.scratch((rows, groups, STATS.value), DataType.FLOAT32)
     plan.launch(
         round_activations,
         (ceil_div(groups, 32), rows),
@@ -157,38 +161,46 @@ def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
         groups=varying(groups),
         GROUPS=32,
     )
+    return codes, stats
+
+
+def packed_arguments(weight: Ref, codes: Ref, stats: Ref) -> tuple[int, dict[str, Any]]:
+    """How many programs of `packed_gemv` cover a matrix, and the arguments that follow from it."""
+    layout = packing.Packing(weight.layout)
     # A small matrix needs every thread it can get, and a large one repays fewer final sums.
-    lanes = power_of_two(groups // 4 if layout.panels > 2048 else groups, 8, _THREADS)
-    plan.launch(
-        packed_gemv,
-        (ceil_div(layout.panels, _THREADS // lanes),),
-        warps=_THREADS // 32,
-        out=out,
-        codes=codes.address(DataType.UINT32),
-        stats=stats.address(),
-        w=layout.argument(weight),
-        bias=bias,
-        outputs=varying(layout.rows),
-        FORM=layout.form,
-        ROWS=rows,
-        PANELS=_THREADS // lanes,
-        LANES=lanes,
-    )
+    lanes = power_of_two(layout.groups // 4 if layout.panels > 2048 else layout.groups, 8, _THREADS)
+    return ceil_div(layout.panels, _THREADS // lanes), {
+        "warps": _THREADS // 32,
+        "codes": codes.address(DataType.UINT32),
+        "stats": stats.address(),
+        "w": layout.argument(weight),
+        "outputs": varying(layout.rows),
+        "FORM": layout.form,
+        "PANELS": _THREADS // lanes,
+        "LANES": lanes,
+    }
+
+
+def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
+    """`[rows, in]` against a quantized matrix."""
+    programs, arguments = packed_arguments(weight, *rounded(plan, x))
+    plan.launch(packed_gemv, (programs,), out=out, bias=bias, ROWS=x.shape[0], **arguments)
+
+
+def float_arguments(weight: Ref) -> tuple[int, dict[str, Any]]:
+    """As `packed_arguments`, for `float_gemv`."""
+    outputs, inputs = weight.shape[-2:]
+    block = power_of_two(inputs, 128, 1024)
+    sizes = {
+        "outputs": varying(outputs),
+        "inputs": inputs,
+        "OUTPUTS": 4096 // block,
+        "BLOCK": block,
+    }
+    return ceil_div(outputs, 4096 // block), {"w": weight, **sizes}
 
 
 def floats(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
     """`[1, in]` against a float matrix."""
-    outputs, inputs = weight.shape
-    block = power_of_two(inputs, 128, 1024)
-    plan.launch(
-        float_gemv,
-        (ceil_div(outputs, 4096 // block),),
-        out=out,
-        x=x,
-        w=weight,
-        bias=bias,
-        outputs=varying(outputs),
-        inputs=inputs,
-        OUTPUTS=4096 // block,
-        BLOCK=block,
-    )
+    programs, arguments = float_arguments(weight)
+    plan.launch(float_gemv, (programs,), out=out, x=x, bias=bias, **arguments)

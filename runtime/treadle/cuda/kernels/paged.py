@@ -1,6 +1,6 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
-"""The paged cache, which is `[keys or values, page, kv_head, slot, dim]` in memory."""
+"""The paged cache, which holds all keys and then all values, as `[page, kv_head, slot, width]`."""
 
 from typing import Any, NamedTuple
 
@@ -18,9 +18,10 @@ from treadle.cuda.kernels.attention import (
     has_nan,
     no_keys_yet,
     tiling,
+    value_features,
 )
 from treadle.cuda.kernels.rows import finite_base, normalized
-from treadle.cuda.plan import Plan, power_of_two, varying
+from treadle.cuda.plan import Plan, View, power_of_two, varying
 from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
@@ -61,7 +62,17 @@ def _page(paging, sequence, entry, live):
 
 @triton.jit
 def scatter_kv(
-    cache, k, v, paging, heads, dim, PAGE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr
+    keys,
+    values,
+    k,
+    v,
+    paging,
+    heads,
+    dim,
+    value_dim,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
 ):
     token = tl.program_id(0) + tl.zeros((1, 1), tl.int32)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
@@ -69,9 +80,14 @@ def scatter_kv(
     sequence, position = _locate(paging, token, token >= 0)
     page = _page(paging, sequence, position // PAGE, sequence != _PADDING)
     live = within(paging.page_check, page, paging.page_end, sequence != _PADDING)
-    live &= (head < heads) & (d < dim)
-    store(cache, (0, page, head, position % PAGE, d), load(k, (token, head, d), live), live)
-    store(cache, (1, page, head, position % PAGE, d), load(v, (token, head, d), live), live)
+    live &= head < heads
+    slot, in_key, in_value = (
+        (page, head, position % PAGE, d),
+        live & (d < dim),
+        live & (d < value_dim),
+    )
+    store(keys, slot, load(k, (token, head, d), in_key), in_key)
+    store(values, slot, load(v, (token, head, d), in_value), in_value)
 
 
 @triton.jit
@@ -79,7 +95,8 @@ def paged_flash_attention(
     out,
     log_totals,
     q,
-    cache,
+    keys,
+    values,
     paging,
     bias,
     farthest,
@@ -87,12 +104,15 @@ def paged_flash_attention(
     tiles,
     group,
     tokens,
+    window,
     dim,
+    value_dim,
     PAGE: tl.constexpr,
     OPERAND: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
 ):
     """A tile of rows has a program for each of its tokens, and for each part of the keys.
 
@@ -110,48 +130,65 @@ def paged_flash_attention(
         return
     seen = tl.where(mine, positions + 1, 0)
     part, length = tl.program_id(1), tl.max(seen)
-    span = tl.cdiv(length, KEYS * tl.num_programs(1)) * KEYS
-    first, end = part * span, tl.minimum(length, (part + 1) * span)
+    earliest = 0
+    if window is not None:
+        starts = tl.maximum(seen - window, 0).to(length.dtype)
+        earliest = tl.min(tl.where(mine, starts, length))
+    span = tl.cdiv(length - earliest, KEYS * tl.num_programs(1)) * KEYS
+    first = earliest + part * span
+    end = tl.minimum(length, first + span)
 
     # Checking pages here keeps stores out of the main loop, whose loads can then run ahead.
     for start in range(first // PAGE, tl.cdiv(end, PAGE), 128):
         entry = start + tl.arange(0, 128)
         used = entry < tl.cdiv(end, PAGE)
+        if window is not None:  # The rows' windows may have gaps between them.
+            entries = entry[None, :]
+            reached = (entries >= starts // PAGE) & (entries < tl.cdiv(seen, PAGE))
+            used &= tl.max(reached.to(tl.int32), 0) != 0
         within(paging.page_check, _page(paging, sequence, entry, used), paging.page_end, used)
 
     asked = load_as(q, (token, head, d), mine & (d < dim), OPERAND)
-    state = no_keys_yet(ROWS, DIM)
+    if value_dim is None:  # One set of offsets then serves both.
+        values = View(values.data, keys.strides)
+    e, width = value_features(d, dim, value_dim, VALUE_DIM)
+    state = no_keys_yet(ROWS, VALUE_DIM)
     for start in range(first, end, KEYS):
         key = start + tl.arange(0, KEYS)
         page = _page(paging, sequence, key // PAGE, key < end)
-        present = ((key < end) & (page >= 0) & (page < paging.page_end))[:, None] & (d < dim)
-        slot = page[:, None], kv_head, key[:, None] % PAGE, d
-        k = load_as(cache, (0,) + slot, present, OPERAND)
-        v = load_as(cache, (1,) + slot, present, OPERAND)
+        present = (key < end) & (page >= 0) & (page < paging.page_end)
         visible = key[None, :] < seen
+        if window is not None:
+            visible &= key[None, :] >= starts
+        slot = page[:, None], kv_head, key[:, None] % PAGE
+        k = load_as(keys, slot + (d,), present[:, None] & (d < dim), OPERAND)
+        v = load_as(values, slot + (e,), present[:, None] & (e < width), OPERAND)
         if bias is None:
             state = attend(state, asked, k, v, visible, scale, None)
         else:
             added = load(bias, (head, tl.minimum(seen - 1 - key[None, :], farthest)), visible)
             state = attend(state, asked, k, v, visible, scale, added)
     peak, total, mixed = state
-    store(out, (token, head, part, d), normalized(mixed, total), mine & (d < dim))
+    store(out, (token, head, part, e), normalized(mixed, total), mine & (e < width))
     if has_nan(mixed):
         tl.debug_barrier()
-        for left in range(0, dim, SLICE):
+        for left in range(0, width, SLICE):
             some = left + tl.arange(0, SLICE)[None, :]
             again = tl.zeros((ROWS, SLICE), tl.float32)
             for one in tl.range(first, end, num_stages=1):
                 home = _page(paging, sequence, one // PAGE, True)
                 real = (home >= 0) & (home < paging.page_end)
-                its_k = load(cache, (0, home, kv_head, one % PAGE, d), real & (d < dim))
-                its_v = load(cache, (1, home, kv_head, one % PAGE, some), real & (some < dim))
+                sees = one < seen
+                if window is not None:
+                    sees &= one >= starts
+                its_k = load(keys, (home, kv_head, one % PAGE, d), real & (d < dim))
+                its_v = load(values, (home, kv_head, one % PAGE, some), real & (some < width))
                 if bias is None:
-                    again += contribution(asked, its_k, its_v, one < seen, peak, scale, None)
+                    again += contribution(asked, its_k, its_v, sees, peak, scale, None)
                 else:
-                    its_bias = load(bias, (head, tl.minimum(seen - 1 - one, farthest)), one < seen)
-                    again += contribution(asked, its_k, its_v, one < seen, peak, scale, its_bias)
-            store(out, (token, head, part, some), normalized(again, total), mine & (some < dim))
+                    its_bias = load(bias, (head, tl.minimum(seen - 1 - one, farthest)), sees)
+                    again += contribution(asked, its_k, its_v, sees, peak, scale, its_bias)
+            store(out, (token, head, part, some), normalized(again, total), mine & (some < width))
     if log_totals is not None:
         store(log_totals, (token, head, part), peak + tl.log2(total), mine)
 
@@ -179,19 +216,24 @@ def _addressing(
         *(positions, varying(entries * page_size), plan.check("position")),
         *(block_table, varying(pages), plan.check("page")),
     )
-    stored = dense((2, pages, kv_heads, page_size, dim), cache.dtype)
-    return {"cache": cache.alias(stored), "paging": paging, "PAGE": page_size}
+    keys, values = (
+        dense((pages, kv_heads, page_size, width), cache.dtype)
+        for width in (dim, cache.layout.value_dim)
+    )
+    stored = {"keys": cache.alias(keys), "values": cache.alias(values, keys.nbytes)}
+    return {**stored, "paging": paging, "PAGE": page_size}
 
 
 def write_kv(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> None:
-    tokens, heads, dim = k.shape
+    (tokens, heads, dim), value_dim = k.shape, v.shape[2]
     plan.launch(
         scatter_kv,
-        (tokens, ceil_div(heads, 8), ceil_div(dim, 128)),
+        (tokens, ceil_div(heads, 8), ceil_div(max(dim, value_dim), 128)),
         k=k,
         v=v,
         heads=varying(heads),
         dim=dim,
+        value_dim=value_dim,
         HEADS=8,
         DIM=128,
         **_addressing(plan, **paging),
@@ -199,19 +241,28 @@ def write_kv(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> None:
 
 
 def paged_attention(
-    plan: Plan, out: Ref, q: Ref, scale: float, distance_bias: Ref | None, **paging: Ref
+    plan: Plan,
+    out: Ref,
+    q: Ref,
+    scale: float,
+    distance_bias: Ref | None,
+    window: int | None = None,
+    softcap: float | None = None,
+    **paging: Ref,
 ) -> None:
-    (tokens, heads, dim), (_, page_size, kv_heads, _) = q.shape, paging["cache"].shape
+    (tokens, heads, value_dim), (_, page_size, kv_heads, _) = out.shape, paging["cache"].shape
     group, (sequences, entries) = heads // kv_heads, paging["block_table"].shape
-    tile = tiling(plan, ceil_div(tokens, sequences or 1) * group, distance_bias, q, paging["cache"])
+    most_keys = min(entries * page_size, window or entries * page_size)
+    rows_together = ceil_div(tokens, sequences or 1) * group
+    tile = tiling(plan, rows_together, value_dim, distance_bias, softcap, q, paging["cache"])
     rows = tile["ROWS"]
     row_tiles = ceil_div(tokens * group, rows)
     tiles = row_tiles, kv_heads, min(tokens, ceil_div(rows, group) + (rows % group > 0))
     working = kv_heads * max(row_tiles, min(tokens, sequences))
-    parts = plan.splits(working, min(_MAX_PARTS, entries * page_size // _KEYS_PER_PART))
+    parts = plan.splits(working, min(_MAX_PARTS, most_keys // _KEYS_PER_PART))
     partial, log_totals = out[:, :, None], None
     if parts > 1:
-        partial = plan.scratch((tokens, heads, parts, dim), DataType.FLOAT32)
+        partial = plan.scratch((tokens, heads, parts, value_dim), DataType.FLOAT32)
         log_totals = plan.scratch((tokens, heads, parts), DataType.FLOAT32)
     plan.launch(
         paged_flash_attention,
@@ -221,10 +272,11 @@ def paged_attention(
         q=q,
         bias=distance_bias,
         farthest=distance_bias and varying(distance_bias.shape[1] - 1),
-        scale=binary_scale(scale),
+        scale=binary_scale(scale, softcap),
         tiles=tuple(map(varying, tiles)),
         group=varying(group),
         tokens=varying(tokens),
+        window=window and varying(most_keys),
         **tile,
         **_addressing(plan, **paging),
     )
@@ -237,9 +289,9 @@ def paged_attention(
             log_totals=log_totals,
             heads=varying(heads),
             parts=varying(parts),
-            dim=dim,
+            dim=value_dim,
             PARTS=_MAX_PARTS,
-            DIM=power_of_two(dim, 16),
+            DIM=power_of_two(value_dim, 16),
         )
 
 

@@ -37,6 +37,39 @@ def _packed_tile(
 
 
 @triton.jit
+def tile_sums(
+    x,
+    w,
+    batch,
+    m,
+    live,
+    tile_n,
+    outputs,
+    first,
+    end,
+    FORM: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
+    """Tile `tile_n` of the weights times the `live` rows `m` of x, over k from `first` to `end`."""
+    n = tile_n * N + tl.arange(0, N)[:, None]
+    total = tl.zeros((N, m.shape[1]), tl.float32)
+    for start in range(first, end, K):
+        k = start + tl.arange(0, K)
+        if FORM is None:
+            weights = load_as(
+                w, batch + (n, k[None, :]), (n < outputs) & (k < end)[None, :], OPERAND
+            )
+        else:
+            weights = _packed_tile(w, tile_n, start, end, FORM, OPERAND, N, K)
+        values = load_as(x, batch + (m, k[:, None]), live & (k < end)[:, None], OPERAND)
+        total = tl.dot(weights, values, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def tiled_product(
     out,
     x,
@@ -65,17 +98,9 @@ def tiled_product(
         return
     m, n = first_row + tl.arange(0, M)[None, :], tile_n * N + tl.arange(0, N)[:, None]
     part, first, end = own_part(inputs, span)
-    total = tl.zeros((N, M), tl.float32)
-    for start in range(first, end, K):
-        k = start + tl.arange(0, K)
-        if FORM is None:
-            weights = load_as(
-                w, batch + (n, k[None, :]), (n < outputs) & (k < end)[None, :], OPERAND
-            )
-        else:
-            weights = _packed_tile(w, tile_n, start, end, FORM, OPERAND, N, K)
-        values = load_as(x, batch + (m, k[:, None]), (m < rows) & (k < end)[:, None], OPERAND)
-        total = tl.dot(weights, values, total, input_precision=PRECISION)
+    total = tile_sums(
+        x, w, batch, m, m < rows, tile_n, outputs, first, end, FORM, OPERAND, PRECISION, N, K
+    )
     if bias is not None:
         total += load(bias, (n,), (n < outputs) & (part == 0))
     store(out, batch + (m, n, part), total, (m < rows) & (n < outputs))
@@ -124,16 +149,23 @@ def _tile(count: int, wide: bool, threefold: bool) -> dict[str, int]:
     return {"M": 128, "N": 128, "K": 32 if wide else 64, "warps": 8}
 
 
-def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: bool) -> None:
-    """`[..., m, k]` times the transpose of `[..., n, k]`, with the leading axes of `out`."""
-    *batch, count, outputs = out.shape
+def tiling(count: int, x: Ref, w: Ref, precise: bool) -> dict[str, Any]:
+    """The constants of a kernel that calls `tile_sums` on about `count` rows of x."""
     packing = Packing(w.layout) if isinstance(w.layout, QuantLayout) else None
     if packing is None:
         operand, precision = operand_type(x, w), "tf32x3"
     else:
         operand, precision = (tl.float32, "tf32x3") if precise else (operand_type(x), "tf32")
     wide = operand == tl.float32
-    tile, inputs = _tile(count, wide, wide and precision == "tf32x3"), x.shape[-1]
+    tile = _tile(count, wide, wide and precision == "tf32x3")
+    return {"FORM": packing and packing.form, "OPERAND": operand, "PRECISION": precision, **tile}
+
+
+def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: bool) -> None:
+    """`[..., m, k]` times the transpose of `[..., n, k]`, with the leading axes of `out`."""
+    *batch, count, outputs = out.shape
+    packing = Packing(w.layout) if isinstance(w.layout, QuantLayout) else None
+    tile, inputs = tiling(count, x, w, precise), x.shape[-1]
 
     row_tiles = ceil_div(count, tile["M"])
     bands = ceil_div(row_tiles, _BAND)
@@ -162,9 +194,6 @@ def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: b
         outputs=outputs,
         inputs=inputs,
         span=span,
-        FORM=packing and packing.form,
-        OPERAND=operand,
-        PRECISION=precision,
         **tile,
     )
     if parts > 1:

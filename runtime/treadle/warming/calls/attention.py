@@ -34,7 +34,9 @@ def attention(choose: Choices, op: Check) -> Call:
 
 def _cache(choose: Choices, kv_heads: int, dim: int) -> CacheLayout:
     """In the type of the activations, or in float16 to save memory."""
-    return paged(1, choose.size(16, most=32), kv_heads, dim, choose.float_type(DataType.FLOAT16))
+    return paged(
+        1, choose.size(16, most=32), kv_heads, dim, choose.float_type(DataType.FLOAT16), dim
+    )
 
 
 def _places(choose: Choices, tokens: int) -> tuple[Layout, Layout, Layout]:

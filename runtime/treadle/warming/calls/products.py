@@ -21,10 +21,10 @@ def weight_matrix(choose: Choices) -> Layout | QuantLayout:
     return quantized((rows, max(block, columns - columns % block)), qtype)
 
 
-def bias_for(choose: Choices, weight: Layout | QuantLayout, size: int) -> Layout | None:
+def bias_for(choose: Choices, weight: Layout | QuantLayout, *shape: int) -> Layout | None:
     """In the type of the activations or of the weight."""
     own = weight.dtype if isinstance(weight, Layout) else DataType.FLOAT32
-    return choose.optional(choose.tensor(choose.float_type(own), size))
+    return choose.optional(choose.tensor(choose.float_type(own), *shape))
 
 
 @family("linear")
@@ -33,6 +33,20 @@ def linear(choose: Choices, op: Check) -> Call:
     outputs, inputs = weight.shape
     x = choose.tensor(choose.float_type(), choose.size(), inputs)
     return op(x, weight, bias_for(choose, weight, outputs), precise=choose.flag())
+
+
+@family("linear")
+def expert_linear(choose: Choices, op: Check) -> Call:
+    matrix, experts = weight_matrix(choose), choose.size(1, most=8)
+    outputs, inputs = matrix.shape
+    weight: Layout | QuantLayout
+    if isinstance(matrix, QuantLayout):
+        weight = quantized((experts, outputs, inputs), matrix.qtype)
+    else:
+        weight = choose.tensor(matrix.dtype, experts, outputs, inputs)
+    ids = choose.indices(choose.size(), choose.size(1, most=2))
+    x = choose.tensor(choose.float_type(), *choose.one_of(ids.shape[:1], ids.shape), inputs)
+    return op(x, weight, bias_for(choose, weight, experts, outputs), experts=ids)
 
 
 def plain_products(weight: Layout | QuantLayout) -> Iterator[Call]:

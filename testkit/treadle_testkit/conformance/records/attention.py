@@ -1,7 +1,6 @@
 """The records of rotary embeddings, attention and the paged cache."""
 
 import cmath
-import math
 from math import inf, log, nan
 from typing import Any
 
@@ -36,8 +35,9 @@ def rope(
     theta: float = 10000.0,
     interleaved: bool = False,
     frequencies: Array | None = None,
+    rotary_dim: int | None = None,
 ) -> Array:
-    result, dim = np.empty(x.shape), x.shape[-1]
+    result, dim = x.copy(), rotary_dim or x.shape[-1]
     for token, position in enumerate(positions.tolist()):
         for pair in range(dim // 2):
             i, j = (2 * pair, 2 * pair + 1) if interleaved else (pair, pair + dim // 2)
@@ -47,10 +47,15 @@ def rope(
     return result
 
 
-def _attend(query: Array, keys: Array, values: Array, scale: float | None, bias: Any) -> Any:
+def _attend(
+    query: Array, keys: Array, values: Array, scale: float | None, bias: Any, softcap: float | None
+) -> Any:
     visible = bias != -np.inf
     keys, values, bias = keys[visible], values[visible], bias[visible]
-    return shares(keys @ query * (len(query) ** -0.5 if scale is None else scale) + bias) @ values
+    scores = keys @ query * (len(query) ** -0.5 if scale is None else scale)
+    if softcap is not None:
+        scores = softcap * np.tanh(scores / softcap)
+    return shares(scores + bias) @ values
 
 
 def attention(
@@ -61,16 +66,20 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
     bias: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Array:
-    result, (_, heads, queries, _), (_, kv_heads, keys, _) = np.empty(q.shape), q.shape, k.shape
+    (_, heads, queries, _), (_, kv_heads, keys, value_dim) = q.shape, v.shape
+    result = np.empty((*q.shape[:3], value_dim))
     allowed = np.broadcast_to(True if mask is None else mask, (*q.shape[:3], keys))
     added = np.broadcast_to(0 if bias is None else bias, allowed.shape)
     for batch, head, query in np.ndindex(q.shape[:3]):
         end = keys - queries + query + 1 if causal else keys
         seen = [key for key in range(end) if allowed[batch, head, query, key]]
+        seen = [key for key in seen if abs(keys - queries + query - key) < (window or inf)]
         at = batch, head * kv_heads // heads
         row = batch, head, query
-        result[row] = _attend(q[row], k[at][seen], v[at][seen], scale, added[row][seen])
+        result[row] = _attend(q[row], k[at][seen], v[at][seen], scale, added[row][seen], softcap)
     return result
 
 
@@ -94,19 +103,22 @@ def paged_attention(
     positions: Array,
     scale: float | None = None,
     distance_bias: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Array:
     bias = np.zeros((q.shape[1], 1)) if distance_bias is None else distance_bias
-    result, (_, page_size, kv_heads, _) = np.zeros(q.shape), cache.keys.shape
+    _, page_size, kv_heads, value_dim = cache.values.shape
+    result = np.zeros((*q.shape[:2], value_dim))
     for token, head in np.ndindex(q.shape[:2]):
         if sequences[token] != -1:
-            length = int(positions[token]) + 1
-            pages = block_table[sequences[token], : math.ceil(length / page_size)]
-            keys, values = (
-                np.concatenate(part[pages])[:length, head * kv_heads // q.shape[1]]
-                for part in cache
+            position, kv_head = int(positions[token]), head * kv_heads // q.shape[1]
+            seen = np.array(
+                [key for key in range(position + 1) if position - key < (window or inf)]
             )
-            added = [bias[head, min(length - 1 - key, bias.shape[1] - 1)] for key in range(length)]
-            result[token, head] = _attend(q[token, head], keys, values, scale, np.array(added))
+            pages = block_table[sequences[token], seen // page_size]
+            keys, values = (part[pages, seen % page_size, kv_head] for part in cache)
+            added = bias[head, np.minimum(position - seen, bias.shape[1] - 1)]
+            result[token, head] = _attend(q[token, head], keys, values, scale, added, softcap)
     return result
 
 

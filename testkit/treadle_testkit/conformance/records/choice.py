@@ -60,20 +60,33 @@ def sample(
     top_p: Any = 1.0,
     repetition_penalty: Any = 1.0,
     history: Array | None = None,
+    min_p: Any = 0.0,
+    frequency_penalty: Any = 0.0,
+    presence_penalty: Any = 0.0,
+    allowed: Array | None = None,
 ) -> Array:
     def draw(at: int) -> int:
-        seed, position, row_temperature, k, p, penalty = (
-            np.broadcast_to(each, len(logits))[at].item()
-            for each in (seeds, positions, temperature, top_k, top_p, repetition_penalty)
+        def own(*settings: Any) -> list[Any]:
+            return [np.broadcast_to(each, len(logits))[at].item() for each in settings]
+
+        seed, position, row_temperature, k, p, least = own(
+            seeds, positions, temperature, top_k, top_p, min_p
         )
-        row = logits[at].copy()
-        for token in set(() if history is None else history[at].tolist()) - {-1}:
+        penalty, frequency, presence = own(repetition_penalty, frequency_penalty, presence_penalty)
+        row, seen = logits[at].copy(), [] if history is None else history[at].tolist()
+        for token in set(seen) - {-1}:
             row[token] *= 1 / penalty if row[token] > 0 else penalty
-        kept = _ranking(row)[: k or len(row)]
+            row[token] -= seen.count(token) * frequency + presence
+        kept = _ranking(row)
+        if allowed is not None:
+            kept = [token for token in kept if int(allowed[at, token // 32]) >> token % 32 & 1]
+        kept = kept[: k or len(row)]
         if row_temperature == 0 or not math.isfinite(row[kept[0]]):
             return kept[0]
         short_of_p = np.cumsum(shares(row[kept] / row_temperature)) < p
-        kept = sorted(kept[: short_of_p.sum() + 1])
+        kept = kept[: short_of_p.sum() + 1]
+        chances = shares(row[kept] / row_temperature)
+        kept = sorted(np.array(kept)[chances >= least * chances[0]].tolist())
         u = (splitmix64(splitmix64(seed, 1), position + 1) >> 11) / 2**53
         return kept[int(np.argmax(np.cumsum(shares(row[kept] / row_temperature)) > u))]
 

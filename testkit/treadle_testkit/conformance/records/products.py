@@ -28,7 +28,17 @@ def matmul(a: Array, b: Array, transpose_b: bool = False) -> Any:
     return np.einsum(f"{left},{right}->...{'m' * (a.ndim > 1)}{'n' * (b.ndim > 1)}", a, b)
 
 
-def linear(x: Array, weight: Array, bias: Array | None = None, precise: bool = False) -> Any:
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    precise: bool = False,
+    experts: Array | None = None,
+) -> Any:
+    if experts is not None:
+        rows = "ti" if x.ndim == 2 else "tki"
+        products = np.einsum(f"{rows},tkoi->tko", x, weight[experts])
+        return products + (0 if bias is None else bias[experts])
     return np.einsum("...i,oi->...o", x, weight) + (0 if bias is None else bias)
 
 

@@ -1,0 +1,246 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
+"""`linear` with `experts`. A pair is one token with one of its experts, and gives one row.
+
+With few tokens, each pair is a one-row product of its own. With more, the pairs are sorted by
+expert, and each expert's rows meet its matrix on the tensor cores.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from treadle.core.layout import QuantLayout
+from treadle.core.sizes import ALIGNMENT, ceil_div
+from treadle.cuda.kernels import gemv
+from treadle.cuda.kernels.access import load, report, store, within
+from treadle.cuda.kernels.gemv import CODE_WORDS, STATS, float_gemv, packed_gemv
+from treadle.cuda.kernels.products import FEW_ROWS, tile_sums, tiling
+from treadle.cuda.packing import Packed, Packing
+from treadle.cuda.plan import Plan, View, varying
+from treadle.engine.planning import Ref
+from treadle.ops.products import EXPERT_LINEAR
+from treadle_interfaces import DataType
+
+_LINE = tl.constexpr(ALIGNMENT)
+"""A packed matrix is whole lines of this many bytes. Counting in them keeps loads wide."""
+_MOST_LONE_PAIRS = 1024
+
+
+@triton.jit
+def _entry(view, index):
+    """`view[index]`."""
+    return View(view.data + index * view.strides[0], view.strides[1:])
+
+
+@triton.jit
+def _packed_matrix(w, lines):
+    """The matrix that starts this many lines after `w`."""
+    words, longs = lines * (_LINE // 4), lines * (_LINE // 8)
+    return Packed(
+        w.panels,
+        w.groups,
+        w.codes + words,
+        None if w.scale is None else w.scale + longs,
+        None if w.minimum is None else w.minimum + longs,
+        None if w.factors is None else w.factors + words,
+        None if w.min_factors is None else w.min_factors + words,
+    )
+
+
+@triton.jit
+def _own_pair(ids, check, experts):
+    """The pair on the grid's second axis, its expert, and whether that exists."""
+    pair = tl.program_id(1).to(tl.int64)
+    expert = load(ids, (pair,), True).to(tl.int64)
+    exists = (expert >= 0) & (expert < experts)
+    report(check, ~exists, expert, experts)
+    return pair, expert, exists
+
+
+@triton.jit
+def packed_pairs(
+    out,
+    codes,
+    stats,
+    w,
+    bias,
+    ids,
+    check,
+    experts,
+    pairs_per_row,
+    lines,
+    outputs,
+    FORM: tl.constexpr,
+    PANELS: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    pair, expert, exists = _own_pair(ids, check, experts)
+    if exists:
+        group = pair // pairs_per_row * w.groups
+        packed_gemv(
+            _entry(out, pair),
+            codes + group * CODE_WORDS,
+            stats + group * STATS,
+            _packed_matrix(w, expert * lines),
+            None if bias is None else _entry(bias, expert),
+            outputs,
+            FORM,
+            1,
+            PANELS,
+            LANES,
+        )
+
+
+@triton.jit
+def float_pairs(
+    out,
+    x,
+    w,
+    bias,
+    ids,
+    check,
+    experts,
+    pairs_per_row,
+    outputs,
+    inputs,
+    OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    pair, expert, exists = _own_pair(ids, check, experts)
+    if exists:
+        float_gemv(
+            _entry(out, pair),
+            _entry(x, pair // pairs_per_row),
+            _entry(w, expert),
+            None if bias is None else _entry(bias, expert),
+            outputs,
+            inputs,
+            OUTPUTS,
+            BLOCK,
+        )
+
+
+@triton.jit
+def sort_pairs(pairs, bounds, ids, check, experts, count, BLOCK: tl.constexpr):
+    """Each program lists one expert's pairs, after those of all lower experts."""
+    expert, start = tl.program_id(0), tl.zeros((), count.dtype)
+    for first in range(0, count, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        id = load(ids, (pair,), pair < count).to(tl.int64)
+        start += tl.sum((within(check, id, experts, pair < count) & (id < expert)).to(tl.int32))
+    end = start
+    for first in range(0, count, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        id = load(ids, (pair,), pair < count).to(tl.int64)
+        mine = ((pair < count) & (id == expert)).to(tl.int32)
+        slot = end + tl.cumsum(mine, 0) - 1
+        store(pairs, (slot,), pair, (mine > 0) & (slot < count))
+        end += tl.sum(mine)
+    store(bounds, (expert, 0), start, True)
+    store(bounds, (expert, 1), end, True)
+
+
+@triton.jit
+def tiled_experts(
+    out,
+    x,
+    w,
+    bias,
+    pairs,
+    bounds,
+    pairs_per_row,
+    lines,
+    tiles,
+    outputs,
+    inputs,
+    FORM: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
+    """A program has one tile of one expert's outputs. The grid's second axis shares its rows."""
+    flat = tl.program_id(0).to(tl.int64)
+    expert, tile_n = flat // tiles, flat % tiles
+    matrix = _entry(w, expert) if FORM is None else _packed_matrix(w, expert * lines)
+    start, end = load(bounds, (expert, 0), True), load(bounds, (expert, 1), True)
+    n = tile_n * N + tl.arange(0, N)[:, None]
+    for first in range(start + tl.program_id(1) * M, end, tl.num_programs(1) * M):
+        slot = first + tl.arange(0, M)[None, :]
+        live = slot < end
+        pair = load(pairs, (slot,), live)
+        m = pair // pairs_per_row
+        total = tile_sums(
+            x, matrix, (), m, live, tile_n, outputs, 0, inputs, FORM, OPERAND, PRECISION, N, K
+        )
+        if bias is not None:
+            total += load(bias, (expert, n), n < outputs)
+        store(out, (pair, n), total, live & (n < outputs))
+
+
+def _lines(weight: Ref) -> Any:
+    return varying(Packing(weight.layout).nbytes // ALIGNMENT)
+
+
+def _pair_by_pair(plan: Plan, out: Ref, x: Ref, weight: Ref, **shared: Any) -> None:
+    count, out = out.shape[0], out[:, None]
+    if isinstance(weight.layout, QuantLayout):
+        programs, own = gemv.packed_arguments(weight, *gemv.rounded(plan, x))
+        plan.launch(packed_pairs, (programs, count), out=out, lines=_lines(weight), **own, **shared)
+    else:
+        programs, own = gemv.float_arguments(weight)
+        plan.launch(float_pairs, (programs, count), out=out, x=x[:, None], **own, **shared)
+
+
+def _expert_by_expert(
+    plan: Plan, out: Ref, x: Ref, weight: Ref, precise: bool, routing: dict[str, Any], **shared: Any
+) -> None:
+    count, (experts, outputs, inputs) = out.shape[0], weight.shape
+    programs = max(experts, 1)  # With no experts, one program still reports the ids.
+    index_type = DataType(varying(count).dtype.name)
+    pairs, bounds = plan.scratch((count,), index_type), plan.scratch((programs, 2), index_type)
+    lists: dict[str, Any] = {"pairs": pairs, "bounds": bounds}
+    plan.launch(sort_pairs, (programs,), count=varying(count), BLOCK=1024, **lists, **routing)
+
+    usual_rows = ceil_div(count, programs)
+    tile = tiling(usual_rows, x, weight, precise)
+    tiles, packed = ceil_div(outputs, tile["N"]), isinstance(weight.layout, QuantLayout)
+    plan.launch(
+        tiled_experts,
+        (experts * tiles, min(2 * ceil_div(usual_rows, tile["M"]), 64)),
+        registers=255,
+        out=out,
+        x=x,
+        w=Packing(weight.layout).argument(weight) if packed else weight,
+        lines=_lines(weight) if packed else None,
+        tiles=varying(tiles),
+        outputs=outputs,
+        inputs=inputs,
+        **lists,
+        **shared,
+        **tile,
+    )
+
+
+def expert_linear(
+    plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool, experts: Ref
+) -> None:
+    tokens, k, outputs = out.shape
+    pairs_per_row = k if len(x.shape) == 2 else 1
+    x = plan.reshape(x, tokens * k // pairs_per_row, x.shape[-1])
+    out = out.shaped(tokens * k, outputs)
+    routing = {
+        "ids": plan.reshape(experts, tokens * k),
+        "check": plan.check("expert", op="linear"),
+        "experts": varying(weight.shape[0]),
+    }
+    shared: dict[str, Any] = {"bias": bias, "pairs_per_row": varying(pairs_per_row)}
+    if tokens <= FEW_ROWS and tokens * k <= _MOST_LONE_PAIRS:
+        _pair_by_pair(plan, out, x, weight, **routing, **shared)
+    else:
+        _expert_by_expert(plan, out, x, weight, precise, routing, **shared)
+
+
+PLANNERS: dict[str, Any] = {EXPERT_LINEAR: expert_linear}

@@ -1,0 +1,26 @@
+"""What ops have gained since the first release, which an engine may not know of.
+
+An extension is named `op.argument`. An argument that is one stays out of `Call.args` while it has
+its default, so an older engine sees the calls that it always did. A call that uses one reaches only
+an engine that lists it in `Engine.extensions`. For any other, it is composed or refused by name.
+"""
+
+EXTENSIONS = frozenset(
+    {
+        "attention.softcap",
+        "attention.value_dim",  # No argument: values of another width than the keys.
+        "attention.window",
+        "kv_cache.value_dim",  # Also covers `write_kv` and `paged_attention` on such a cache.
+        "linear.experts",
+        "paged_attention.softcap",
+        "paged_attention.window",
+        "rope.rotary_dim",
+        "sample.allowed",
+        "sample.frequency_penalty",
+        "sample.min_p",
+        "sample.presence_penalty",
+    }
+)
+
+COMPOSED_EXTENSIONS = frozenset({"attention.softcap", "attention.value_dim", "attention.window"})
+"""Those that work on any engine, because the op's composition knows them."""

@@ -1,0 +1,45 @@
+"""An engine that knows no extension neither ignores one nor is broken by one."""
+
+import numpy as np
+import pytest
+
+from treadle import UnsupportedError
+from treadle.engine import EXTENSIONS
+from treadle.ops import PUBLIC
+
+
+@pytest.fixture
+def older(mock_backend):
+    mock_backend.engine.extensions = frozenset()
+    return mock_backend
+
+
+def test_extensions_come_after_the_released_parameters():
+    for name, op in PUBLIC.items():
+        is_extension = [f"{name}.{each}" in EXTENSIONS for each in op.signature.parameters]
+        assert is_extension == sorted(is_extension), name
+
+
+def test_an_extension_at_its_default_is_left_out_of_the_call(older):
+    older.ops.sample(older.factory.ones((1, 4)), 0, 0, min_p=0, allowed=None)
+    assert list(older.calls.last("sample").args)[-2:] == ["repetition_penalty", "history"]
+
+
+def test_an_unknown_extension_is_refused_by_name(older):
+    x, ids = older.factory.ones((1, 1, 4)), older.factory.zeros((1, 1), "int32")
+    for name, call in {
+        "min_p": lambda: older.ops.sample(x[0], 0, 0, min_p=0.1),
+        "rotary_dim": lambda: older.ops.rope(x, ids[0], rotary_dim=2),
+        "experts": lambda: older.ops.linear(x, x, experts=ids),
+        "value_dim": lambda: older.factory.kv_cache(1, 1, 1, 4, value_dim=2),
+    }.items():
+        with pytest.raises(UnsupportedError, match=name):
+            call()
+
+
+def test_attention_with_an_unknown_extension_is_composed(older):
+    zeros = older.factory.zeros((1, 1, 3, 1))
+    v = older.factory.from_numpy(np.reshape([1.0, 3, 7], (1, 1, 3, 1)))
+    result = older.ops.attention(zeros, zeros, v, causal=True, window=2)
+    assert result.to_numpy().ravel().tolist() == [1, 2, 5]
+    older.calls.assert_called("matmul")
