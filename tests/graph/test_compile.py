@@ -54,6 +54,78 @@ def test_an_argument_that_could_change_unseen_is_refused(mock_backend, argument,
         mock_backend.compile(lambda value: None)([argument])
 
 
+def test_a_tensor_that_is_passed_twice_is_one_tensor(mock_backend):
+    step = mock_backend.compile(lambda q, k: q * 2 if q is k else q - k)
+    x, y = mock_backend.factory.full((), 5), mock_backend.factory.full((), 1)
+    assert [step(*pair).item() for pair in ((x, x), (x, y), (y, x), (y, y))] == [10, 4, -4, 2]
+
+
+def test_plain_arguments_that_are_equal_but_differ_get_their_own_graphs(mock_backend):
+    step = mock_backend.compile(lambda value: repr(value))
+    for value in range(5, 5), range(7, 7), 1, True, 1.0, np.float32(1), ..., slice(1), slice(2):
+        assert step(value) == repr(value)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, state: state.update(h=[state["h"][0] + x]),
+        lambda x, state: state["h"].append(x),
+        lambda x, state: state["h"].reverse(),
+    ],
+)
+def test_a_change_to_a_list_or_dict_argument_is_refused(mock_backend, change):
+    x, y, z = (mock_backend.factory.ones(1) for _ in range(3))
+    with pytest.raises(treadle.GraphError, match="changed a list or dict"):
+        mock_backend.compile(change)(x, {"h": [y, z]})
+
+
+@pytest.mark.parametrize(
+    "look",
+    [
+        lambda weights: weights["b"].size if "b" in weights else 0,
+        lambda weights: getattr(weights.get("b"), "size", 0),
+        lambda weights: sum(weight.size for weight in weights.values()),
+    ],
+)
+def test_a_weight_that_comes_changes_or_goes_is_seen(mock_backend, look):
+    weights = mock_backend.weights
+    step = mock_backend.compile(lambda: look(weights))
+    assert step() == 0
+    for size in 2, 3:
+        weights.put("b", np.ones(size), replace=True)
+        assert step() == size
+    weights.remove("b")
+    assert step() == 0
+
+
+def test_a_removed_weight_is_freed_and_other_graphs_stay(mock_backend):
+    weights, x = mock_backend.weights, mock_backend.factory.ones(())
+    step = mock_backend.compile(lambda name: mock_backend.ops.sum(weights[name]) + x)
+    for name in "ab":
+        weights.put(name, np.ones(4096))
+        assert step(name).item() == 4097
+    used = mock_backend.memory.info().used
+    weights.remove("a")
+    assert (used - mock_backend.memory.info().used, step.variants) == (4 * 4096, 1)
+
+
+@pytest.mark.mock_options(memory_limit="64KiB")
+def test_variants_give_way_before_memory_runs_out(mock_backend):
+    make = mock_backend.factory
+    step = mock_backend.compile(lambda n: mock_backend.ops.sum(make.from_numpy(np.ones(n)) * x))
+    x = make.ones(())
+    for length in range(2000, 2020):
+        assert step(length).item() == length
+    assert make.empty(60 << 10, "uint8").size
+
+
+def test_printing_tells_views_apart(mock_backend):
+    step = mock_backend.compile(lambda x: x[2:] - x[::2])
+    step(mock_backend.factory.ones(4))
+    assert "sub(%0 as [2] from 2, %0 as [2] by [2])" in str(step)
+
+
 def test_variants_are_bounded_and_share_their_memory(mock_backend):
     ops, x = mock_backend.ops, mock_backend.factory.ones(1024)
     with no_leaks(mock_backend), mock_backend.compile(ops.softmax, max_variants=3) as step:

@@ -41,7 +41,7 @@ def test_a_transformer_block_is_two_steps(cpu):
 
     x = cpu.factory.ones((2, 32))
     compiled = cpu.compile(block)
-    compiled(x, x)
+    compiled(x, cpu.factory.ones(x.shape))
     assert str(compiled).splitlines() == [
         "graph(%0: float32[2, 32], %1: float32[2, 32]):",
         "  %2: float32[2, 32] = add(%0, %1); %3: float32[2, 32] = rms_norm(%2, 'norm'); "

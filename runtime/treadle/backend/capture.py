@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
 from treadle.backend.dispatch import Dispatcher
-from treadle.backend.packing import packed_copies
 from treadle.backend.replay import Replay, Workspace
 from treadle.core.jobs import current
 from treadle.core.layout import dense
@@ -47,11 +48,16 @@ class Recording(Generic[T]):
         if not dispatcher.capabilities.supports_graphs:
             name = dispatcher.engine.name
             raise UnsupportedError(f"capture: the {name} backend does not support graphs")
-        self._store, self._commits_seen = store, store.commits
-        stored = list(store.values())
-        with _collections_paused():
+        self._store, stored = store, store.snapshot()
+        self._changes_seen = store.changes
+        """The store's count of changes when this was last found up to date."""
+        with _collections_paused(), store.noting_lookups() as self._lookups:
             self.replay = Replay(dispatcher, self._plan(dispatcher, fn, examples), workspace)
-        self._weights = _weights_in(self.replay.schedule, [*stored, *store.values()])
+        # The function may also have closed over weights, and so looked nothing up.
+        read = _buffers_read(self.replay.schedule)
+        for name, weight in *stored.items(), *store.snapshot().items():
+            if weight.buffer in read:
+                self._lookups.note(name, weight)
 
     def _plan(
         self, dispatcher: Dispatcher, fn: Callable[..., T], examples: Sequence[Tensor]
@@ -74,15 +80,21 @@ class Recording(Generic[T]):
         return schedule(graph, dispatcher.prepare_fused)
 
     def replaced_weight(self) -> str | None:
-        """The name of a weight that it reads, and that the store now has another for."""
-        commits = self._store.commits
-        if commits != self._commits_seen:
-            for name, buffer in self._weights.items():
-                weight = self._store.get(name)
-                if weight is not None and weight.buffer is not buffer:
-                    return name
-            self._commits_seen = commits
-        return None
+        """The name of a weight that it used, and that the store now has another for."""
+        changes = self._store.changes
+        if changes == self._changes_seen:
+            return None
+        name = self._lookups.replaced(self._store.snapshot())
+        if name is None:
+            self._changes_seen = changes
+        return name
+
+    def is_outdated(self) -> bool:
+        """Whether a weight that it used, or looked for, has been replaced, removed or added."""
+        changes = self._store.changes
+        if changes != self._changes_seen and self._lookups.still_hold(self._store.snapshot()):
+            self._changes_seen = changes
+        return changes != self._changes_seen
 
     def __call__(self, arguments: Sequence[Tensor]) -> T:
         results = self.replay(arguments, current.job)
@@ -113,7 +125,7 @@ def _without_tensors(returned: Any, results: list[Tensor]) -> Any:
         if isinstance(leaf, Tensor):
             results.append(leaf)
             return _Result(len(results) - 1)
-        if leaf is None or isinstance(leaf, bool | int | float | str):
+        if leaf is None or isinstance(leaf, int | float | str | np.number | np.bool_):
             return leaf
         for container in dict, list, tuple:
             if isinstance(leaf, container):  # A subclass, such as `OrderedDict`.
@@ -153,15 +165,9 @@ def _run_now(dispatcher: Dispatcher, node: Node) -> list[Tensor]:
     return made[: len(node.outputs)]
 
 
-def _weights_in(schedule: Schedule, stored: Sequence[Operand[Any]]) -> dict[str, Buffer]:
-    """Those of the stored weights that it reads, by name."""
+def _buffers_read(schedule: Schedule) -> set[Buffer]:
     sources = [*schedule.results, *(x for step in schedule.steps for x in step.operands)]
-    read = {source.buffer for source in sources if isinstance(source, Operand)}
-    return {
-        str(buffer.label): buffer
-        for buffer in (weight.buffer for weight in stored)
-        if buffer in read or any(copy.buffer in read for copy in packed_copies(buffer))
-    }
+    return {source.buffer for source in sources if isinstance(source, Operand)}
 
 
 class Graph(Generic[T]):

@@ -3,8 +3,10 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from enum import Enum
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from types import EllipsisType, MethodType
+from typing import Any, Generic, ParamSpec, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,9 +23,12 @@ from treadle_interfaces import Device, DTypeError, GraphError
 T = TypeVar("T")
 P = ParamSpec("P")
 
-_BY_VALUE = type(None), int, str, bytes, Enum, Device, np.dtype, type, range
-_BY_TEXT = float, np.number, np.bool_, slice
-"""0.0 equals -0.0, NaN equals nothing, and a slice has no hash before Python 3.12."""
+_Tensors: TypeAlias = dict[int, tuple[int, Tensor]]
+"""By their `id`: each distinct tensor among the arguments, and its position among those."""
+
+_BY_VALUE = type(None), EllipsisType, int, str, bytes, Enum, Device, np.dtype, type
+_BY_TEXT = float, np.number, np.bool_, slice, range
+"""0.0 equals -0.0, NaN equals nothing, empty ranges are all equal, and a slice may have no hash."""
 
 
 class Compiled(Resident, Generic[P, T]):
@@ -35,18 +40,24 @@ class Compiled(Resident, Generic[P, T]):
         super().__init__()
         self._dispatcher, self._store, self._fn = dispatcher, store, fn
         self._max_variants, self._is_closed = max_variants, False
+        self._workspace = Workspace(dispatcher)
+        self._variants: OrderedDict[Hashable, Recording[T]] = OrderedDict()
+        """From the least recently used. Any thread may drop one at any time."""
         self.after_fork()
-        self.clear()
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._capturing = threading.RLock()
 
     def clear(self) -> None:
         """Free every variant. A running call has its own references."""
+        self._variants.clear()
         self._workspace = Workspace(self._dispatcher)
-        self._variants: OrderedDict[Hashable, Recording[T]] = OrderedDict()
-        """From the least recently used."""
-        self._commits_seen = self._store.commits
+
+    def drop_outdated(self) -> None:
+        """So that a weight which has left the store is freed at once."""
+        for key, recording in list(self._variants.items()):
+            if recording.is_outdated():
+                self._variants.pop(key, None)
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> T:
         job = current.job
@@ -56,51 +67,55 @@ class Compiled(Resident, Generic[P, T]):
             raise GraphError("compile: this function has been closed")
         if job.recorder is not None:  # Its ops become part of the graph that is being captured.
             return self._fn(*args, **keywords)
-        tensors: list[Tensor] = []
-        given = args, keywords
-        key = self._identify(given, tensors)
-        with self._lock:
-            recording = self._variant(key, given, tensors)
-        return recording(tensors)
+        tensors: _Tensors = {}
+        key = self._identify((args, keywords), tensors)
+        with self._capturing:
+            recording = self._variants.pop(key, None)
+            if recording is None or recording.is_outdated():
+                del recording  # Its memory may be needed.
+                recording = self._capture((args, keywords), tensors)
+            self._variants[key] = recording
+            if len(self._variants) > self._max_variants:
+                with suppress(KeyError):
+                    self._variants.popitem(last=False)
+        return recording([tensor for _, tensor in tensors.values()])
 
-    def _variant(self, key: Hashable, given: Any, tensors: list[Tensor]) -> Recording[T]:
-        variants = self._variants
-        if (commits := self._store.commits) != self._commits_seen:
-            for stale in [
-                each for each in variants if variants[each].replaced_weight() is not None
-            ]:
-                del variants[stale]
-            self._commits_seen = commits
-        if key in variants:
-            variants.move_to_end(key)
-            return variants[key]
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As a function does, so that decorating a method fails for its `self`, by name."""
+        return self if instance is None else MethodType(self, instance)
 
+    def _capture(self, given: Any, tensors: _Tensors) -> Recording[T]:
         def with_placeholders(*placeholders: Tensor) -> T:
-            rest = iter(placeholders)
-            args, keywords = map_leaves(lambda _: next(rest), given, Tensor)
-            return self._fn(*args, **keywords)
+            copies = map_leaves(lambda x: placeholders[tensors[id(x)][0]], given, Tensor)
+            known = {id(each): (at, each) for at, each in enumerate(placeholders)}
+            before = self._identify(copies, known)
+            args, keywords = copies
+            result = self._fn(*args, **keywords)
+            if self._identify(copies, known) != before:
+                raise GraphError(
+                    "compile: the function changed a list or dict that it was given, which a "
+                    "replay would not do. Return the new contents instead"
+                )
+            return result
 
-        recording = Recording(
-            self._dispatcher, self._store, self._workspace, with_placeholders, tensors
+        examples = [tensor for _, tensor in tensors.values()]
+        return Recording(
+            self._dispatcher, self._store, self._workspace, with_placeholders, examples
         )
-        variants[key] = recording
-        if len(variants) > self._max_variants:
-            variants.popitem(last=False)
-        return recording
 
-    def _identify(self, value: Any, tensors: list[Tensor]) -> Any:
+    def _identify(self, value: Any, tensors: _Tensors) -> Any:
         """Equal for arguments that one graph serves. Their tensors are added to `tensors`."""
         kind = type(value)
         if isinstance(value, Operand):
             self._dispatcher.admit("compile", value)
             if not isinstance(value, Tensor):  # The graph holds a cache or a quantized weight.
                 return value.buffer, value.address, value.shape
-            tensors.append(value)
-            return Tensor, value.shape, value.dtype
+            position, _ = tensors.setdefault(id(value), (len(tensors), value))
+            return Tensor, position, value.shape, value.dtype
         if kind in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
             return kind, *[self._identify(item, tensors) for item in value]
         if kind is dict:
-            names = self._identify(tuple(value), [])
+            names = self._identify(tuple(value), {})
             return kind, names, *[self._identify(item, tensors) for item in value.values()]
         if isinstance(value, _BY_TEXT):
             return kind, repr(value)

@@ -68,6 +68,8 @@ class Backend:
         self.memory: MemoryManager = self.dispatcher.pool
         self.kept: dict[str, Any] = {}
         """What jobs keep beside the backend until `shutdown`, through `treadle.serving.kept`."""
+        self._store.listeners.append(partial(_for_each, self._compiled, Compiled.drop_outdated))
+        self.dispatcher.pool.make_room = partial(_for_each, self._compiled, Compiled.clear)
         weakref.finalize(self, self._worker.linger, False)
 
     @property
@@ -191,8 +193,7 @@ class Backend:
         self._worker.linger(False)
         for graph in list(self._graphs):
             graph.close()
-        for compiled in list(self._compiled):
-            compiled.clear()
+        _for_each(self._compiled, Compiled.clear)
         self.weights.clear()
         if self._engine_open:
             self._engine_open = False
@@ -270,6 +271,11 @@ class Backend:
     def __repr__(self) -> str:
         state = "ready" if self.dispatcher.ready else "not ready"
         return f"<{type(self).__name__} {self.name!r} on {self.engine.device}, {state}>"
+
+
+def _for_each(items: weakref.WeakSet[T], act: Callable[[T], None]) -> None:
+    for item in items.copy():
+        act(item)
 
 
 def _check_function(what: str, fn: object) -> None:

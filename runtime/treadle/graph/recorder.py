@@ -41,7 +41,7 @@ class Recorder(Owner):
         if self._is_finished:
             raise GraphError(
                 f"{what}: this tensor was made during a capture, so it has no values. "
-                "Return it from the captured function instead"
+                "Return it from the captured function, or make it before the capture"
             )
         if current.job.recorder is not self:
             raise GraphError(

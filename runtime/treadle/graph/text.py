@@ -60,7 +60,10 @@ class _Printer:
         is_whole = (layout.shape, layout.strides) == (value.layout.shape, value.layout.strides)
         if is_whole and not source.offset:
             return value
-        return _Shown(layout, f"{value.text} as {list(layout.shape)}")
+        text = f"{value.text} as {list(layout.shape)}"
+        text += f" from {source.offset // layout.dtype.itemsize}" if source.offset else ""
+        text += "" if layout.is_contiguous else f" by {list(layout.strides)}"
+        return _Shown(layout, text)
 
     def _define(self, value: _Shown) -> str:
         value.text = f"%{next(self._numbers)}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from treadle.core.lifetimes import Watch, new_token
@@ -121,6 +122,8 @@ class MemoryPool(Resident):
         self._working_peak = 0
         """The most that other tensors have needed at once, since the last `trim`."""
         self._freed_to_heap = 0
+        self.make_room: Callable[[], None] = lambda: None
+        """Drops what can be made again, before a request is refused."""
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -212,8 +215,16 @@ class MemoryPool(Resident):
                 # would stall the event loop.
                 gc.collect(1)
                 self._settle()
+            if self._used + nbytes > self._limit >= nbytes:
+                self._made_room()
             if self._used + nbytes > self._limit:
                 raise self._refusal(op, nbytes, f"the limit is {readable(self._limit)}")
+
+    def _made_room(self) -> bool:
+        used = self._used
+        self.make_room()
+        self._settle()
+        return self._used < used
 
     def _allocate(self, op: str, size: int, lasting: bool) -> Block:
         self.require(op, size)
@@ -226,7 +237,7 @@ class MemoryPool(Resident):
                 block = self._engine.allocate(size, lasting)
                 break
             except MemoryError:
-                if not self._evict(size):
+                if not self._evict(size) and not self._made_room():
                     raise self._refusal(op, size, "the device has no more") from None
         self._held += size
         self._weights += size if lasting else 0

@@ -15,13 +15,14 @@ from numpy.typing import ArrayLike
 
 from treadle import quant
 from treadle.core import arrays
-from treadle.core.jobs import Worker, current
+from treadle.core.jobs import Job, Worker, current
 from treadle.core.layout import Layout, QuantLayout, Shape, dense, integers, quantized
 from treadle.core.process import Resident
 from treadle.core.sizes import aligned
 from treadle.engine.state import DeviceState
 from treadle.quant.form import Bytes
 from treadle.tensors.tensor import Quantized, Tensor
+from treadle.weights.lookups import Lookups
 from treadle_interfaces import (
     DataType,
     DTypeError,
@@ -51,36 +52,69 @@ class Store(Resident, Mapping[str, Any]):
         super().__init__()
         self._state, self._loader = state, loader
         self._weights: dict[str, Weight] = {}
-        self.commits = 0
-        """How often weights have been stored, so that a graph knows when to look at its own."""
+        self._lookups: dict[Job, Lookups] = {}
+        self.changes = 0
+        """Counts them, so that a graph knows when to look at its weights again."""
+        self.listeners: list[Callable[[], None]] = []
+        """Called after each change, on the thread that made it."""
         self.after_fork()
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
 
-    def __getitem__(self, name: str) -> Any:
+    @contextmanager
+    def noting_lookups(self) -> Iterator[Lookups]:
+        """Those that this thread's job makes within the block."""
+        job = current.job
         try:
-            return self._weights[name]
-        except KeyError:
-            raise self._not_found(name) from None
+            yield self._lookups.setdefault(job, Lookups())
+        finally:
+            self._lookups.pop(job, None)
+
+    def snapshot(self) -> dict[str, Weight]:
+        """This is not noted as a lookup."""
+        return self._weights.copy()
+
+    def _find(self, name: Any) -> Weight | None:
+        weight = self._weights.get(name)
+        if self._lookups and (lookups := self._lookups.get(current.job)) is not None:
+            lookups.note(name, weight)
+        return weight
+
+    def _all(self) -> dict[str, Weight]:
+        weights = self.snapshot()
+        if (lookups := self._lookups.get(current.job)) is not None:
+            lookups.note_all(weights)
+        return weights
+
+    def _changed(self) -> None:
+        self.changes += 1
+        for listener in self.listeners:
+            listener()
+
+    def __getitem__(self, name: str) -> Any:
+        if (weight := self._find(name)) is None:
+            raise self._not_found(name)
+        return weight
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._weights.copy())
+        return iter(self._all())
 
     def __len__(self) -> int:
-        return len(self._weights)
+        return len(self._all())
 
     def __contains__(self, name: object) -> bool:
-        return name in self._weights
+        return self._find(name) is not None
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        return self._weights.get(name, default)
+        weight = self._find(name)
+        return default if weight is None else weight
 
     def values(self) -> ValuesView[Any]:
-        return self._weights.copy().values()
+        return self._all().values()
 
     def items(self) -> ItemsView[str, Any]:
-        return self._weights.copy().items()
+        return self._all().items()
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} weights on {self._state.device}>"
@@ -88,10 +122,12 @@ class Store(Resident, Mapping[str, Any]):
     def remove(self, name: str) -> None:
         if self._weights.pop(name, None) is None:
             raise self._not_found(name)
+        self._changed()
 
     def clear(self) -> None:
         with self._lock:
             self._weights.clear()
+        self._changed()
 
     def put(
         self, name: str, array: ArrayLike, quantize: QuantLike | None = None, replace: bool = False
@@ -195,7 +231,7 @@ class Store(Resident, Mapping[str, Any]):
                 for name in staged:
                     staged[name].buffer.readonly = True
                 self._weights.update(staged)
-                self.commits += 1
+            self._changed()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             raise
@@ -272,7 +308,7 @@ def _check_prefix(prefix: str, quantize: QuantType | None) -> None:
     is_format = name in QuantType.__members__ or re.fullmatch(r"Q\d_K_[SML]", name)
     if is_format and quantize is None:
         cure = f"Did you mean quantize={prefix!r}?"
-    elif name in DataType.__members__:
+    elif name in DataType.__members__ or re.fullmatch(r"(F|FP|BF)(16|32)", name):
         cure = "Weights keep the file's type, unless you pass quantize=."
     elif re.fullmatch(r"CPU|CUDA(:\d+)?", name):
         cure = "Weights go to this backend's own device."
