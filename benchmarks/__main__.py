@@ -18,6 +18,7 @@ SUITES = {
     "experts": "sparse:experts",
     "large": "ops:large",
     "small": "ops:small",
+    "elementwise": "elementwise:run",
     "layouts": "ops:layouts",
     "growth": "ops:growth",
     "graphs": "graphs:run",

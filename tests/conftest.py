@@ -1,7 +1,44 @@
+import zlib
+
 import pytest
 
 from treadle_testkit import MockBackend
+from treadle_testkit.conformance.functions import FunctionRecord
 from treadle_testkit.helpers import initialized
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-dtype",
+        action="store_true",
+        help="test every elementwise function in every dtype on the CPU and CUDA too",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Each elementwise function is a kernel to compile for each dtype, which takes minutes in all.
+
+    So the CPU and CUDA run each in its usual dtype, and in the second tier in a third of the
+    others. The mock runs the same expressions in every dtype.
+    """
+    if config.getoption("--every-dtype"):
+        return
+    left_out = set()
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        record, dtype = params.get("record"), params.get("dtype")
+        compiles = item.cls is not None and item.cls.__name__.startswith(("TestCpu", "TestCuda"))
+        if not (compiles and isinstance(record, FunctionRecord) and dtype):
+            continue
+        is_usual, at_edges = dtype is record.usual_dtype, "edges" in item.name
+        has_its_turn = (zlib.crc32(record.name.encode()) + record.dtypes.index(dtype)) % 3 == 0
+        if not (is_usual or (at_edges and has_its_turn)):
+            left_out.add(item)
+        elif not (is_usual and at_edges):
+            item.add_marker(pytest.mark.exhaustive)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=["asyncio", "trio"])

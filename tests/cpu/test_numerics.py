@@ -218,3 +218,29 @@ def test_an_op_with_no_kernel_is_composed_from_others(cpu, monkeypatch):
     monkeypatch.delitem(LOWERINGS, "softmax")
     shares = [1 / (1 + math.e), 1 / (1 + math.exp(-1))]
     assert_close(cpu.ops.softmax(cpu.factory.from_numpy([0.0, 1.0])), shares)
+
+
+def test_a_huge_angle_does_not_change_its_neighbours_sines(cpu):
+    x = normal(4096) * 1000
+    mixed = np.where(np.arange(x.size) % 4, x, np.float32(1e30))
+    alone, beside = (cpu.ops.sin(cpu.factory.from_numpy(each)).to_numpy() for each in (x, mixed))
+    np.testing.assert_array_equal(beside[x == mixed], alone[x == mixed])
+
+
+def test_sines_are_accurate_at_the_floats_nearest_to_their_zeros(cpu):
+    # The last two are huge, and yet lie within 1e-8 of a multiple of pi / 2.
+    x = np.float32([*np.arange(1, 100_000) * np.pi / 2, 16367173 * 2.0**72, 16367173 * 2.0**73])
+    for op, exact in (cpu.ops.sin, np.sin), (cpu.ops.cos, np.cos):
+        assert_close(op(cpu.factory.from_numpy(x)), exact(x.astype(float)), rtol=2**-23, atol=0)
+
+
+def test_fused_functions_of_mixed_dtypes_give_the_same_bits_as_eager(cpu):
+    def chain(x, half, small, wide):
+        whole = (~small << 1) // (wide % 7) + small**3
+        wave = cpu.ops.sin(x * 1e4) * half + cpu.ops.log1p(abs(half)) % 0.3
+        return cpu.ops.where((whole > 0) ^ cpu.ops.signbit(x), wave, whole.to_dtype("float16"))
+
+    make = partial(cpu.factory.normal, 1001, 0, 40)
+    dtypes = "float32", "bfloat16", "int8", "uint8"
+    inputs = [make(seed).to_dtype(dtype) for seed, dtype in enumerate(dtypes)]
+    assert cpu.compile(chain)(*inputs).to_numpy().tobytes() == chain(*inputs).to_numpy().tobytes()

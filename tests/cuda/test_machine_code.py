@@ -293,3 +293,16 @@ def test_these_tests_reach_every_kernel(target):
         r"(?:launch\(|(?:launch_rows|_reduce|_filter|_launch\w*)\(plan, )\s*(\w+),", sources
     )
     assert set(launched) - {"kernel"} == {step.variant.kernel.__name__ for step in steps}
+
+
+def test_the_elementwise_primitives_compile(compiled, assembler, target):
+    x, ids = tensor(F32, 512, 4096), tensor(I32, 512, 4096)
+    for op in "pow", "floor_divide":
+        assert compiled(call(op, x, x))
+        assert compiled(call(op, 3, ids))
+    for op in "bitwise_left_shift", "bitwise_right_shift":
+        assert compiled(call(op, tensor("uint8", 512), 3))
+    assert compiled(call("log2", x))
+    # libdevice reduces a huge angle in local memory, which `compiled` would take for a spill.
+    (step,) = kernels.plan_call(call("tan", x), target).steps
+    assert assembler.assemble(step.variant, target).parameters == declared_parameters(step.variant)

@@ -157,9 +157,11 @@ def _float_format(dtype: DataType) -> tuple[float, float, float]:
 def nextafter(a: Expression, b: Expression) -> Any:
     gap, smallest, largest = _float_format(min(a.dtype, b.dtype, key=lambda each: each.itemsize))
     # A step of 0.625 to 1.25 gaps rounds to exactly one. Scaling keeps it from underflowing.
-    scale = where(abs(a) < 2.0**-90, 2.0**40, 1.0)
-    step = formulas.maximum(abs(a) * scale * (0.625 * gap), scale * smallest)
-    moved = (a * scale + where(b > a, step, -step)) / scale
+    is_tiny, scale = abs(a) < 2.0**-90, 2.0**40
+    scaled = a * where(is_tiny, scale, 1.0)
+    step, least = abs(scaled) * (0.625 * gap), where(is_tiny, smallest * scale, smallest)
+    step = formulas.copysign(where(step < least, least, step), b - a)
+    moved = (scaled + step) * where(is_tiny, 1 / scale, 1.0)
     moved = where(abs(a) == math.inf, largest, moved)
     moved = formulas.copysign(moved, where(a == 0.0, b, a))
     return where((a == b) | (b != b), b, moved)

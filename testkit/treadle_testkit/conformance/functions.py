@@ -76,6 +76,9 @@ def _refusals(count: int, dtypes: Sequence[DataType]) -> Refusals:
 class FunctionRecord(OpRecord):
     """Of an elementwise function of `x`, or of `a` and `b`. Each is also tried on all `edges`."""
 
+    def example_count(self, usual: int) -> int:
+        return min(usual, 6)  # Strides and sizes are the work of one kernel that all of them share.
+
     @property
     def parameters(self) -> list[str]:
         return list(inspect.signature(self.reference).parameters)

@@ -66,6 +66,10 @@ class OpRecord:
     mixes: bool = field(default=False, kw_only=True)
     """Whether it takes weights, caches or indices, whose dtypes are their own."""
 
+    def example_count(self, usual: int) -> int:
+        """How many random cases it needs in each dtype."""
+        return usual
+
     @property
     def usual_dtype(self) -> DataType:
         """For a test that needs only one."""

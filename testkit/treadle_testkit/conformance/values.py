@@ -92,7 +92,7 @@ class ValueTests(Suite):
         needs(backend, ops=[record.name], dtypes=[dtype])
         seed = self.seed, zlib.crc32(f"{record.name} {dtype} {len(mixed)}".encode())
         # Mixed dtypes take turns, and the first three cases would give some only an empty one.
-        for case in range(3, 8) if mixed else range(self.examples):
+        for case in range(3, 8) if mixed else range(record.example_count(self.examples)):
             draw = Draw(seed, case, dtype, mixed)
             args = record.sample(draw)
             tensors = place(backend, args, None if case % 4 == 3 else draw.random)

@@ -1,0 +1,79 @@
+"""What a NumPy or PyTorch user tries first either works or says what to use."""
+
+import operator
+
+import numpy as np
+import pytest
+
+import treadle
+from treadle_testkit import assert_close
+
+ARRAY = np.arange(120, dtype=np.float32).reshape(2, 3, 4, 5)
+
+
+@pytest.fixture
+def x(mock_backend):
+    return mock_backend.factory.from_numpy(ARRAY)
+
+
+def test_integer_tensors_index_as_numpy_arrays_do(mock_backend, x):
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        arrays = [random.integers(-2, 2, shape, np.int32) for shape in [(), 3, (2, 1)]]
+        choices = [*arrays, 1, slice(None), slice(None, None, -2), None]
+        items = [choices[at] for at in random.integers(len(choices), size=random.integers(4))]
+        for extra in [arrays[1], ...][: random.integers(1, 3)]:
+            items.insert(random.integers(len(items) + 1), extra)
+        placed = [
+            mock_backend.factory.from_numpy(item) if isinstance(item, np.ndarray) else item
+            for item in items
+        ]
+        np.testing.assert_array_equal(x[tuple(placed)].to_numpy(), ARRAY[tuple(items)], strict=True)
+
+
+def test_each_index_is_checked_against_its_own_axis(mock_backend, x):
+    zero, three = (mock_backend.factory.from_numpy([n]) for n in (0, 3))
+    for index in three, (zero, three):
+        with pytest.raises(treadle.OutOfRangeError):
+            x[index].to_numpy()
+
+
+def test_indexing_by_tensors_can_be_captured(mock_backend, x):
+    pick = mock_backend.compile(lambda x, ids: x[ids, ids])
+    for ids in [0, 1], [-1, 0]:
+        assert_close(pick(x, mock_backend.factory.from_numpy(ids)), ARRAY[ids, ids])
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
+def test_reductions_are_methods(x, name):
+    for options in {}, {"axis": (0, -1), "keepdims": True}:
+        assert_close(getattr(x, name)(**options), getattr(ARRAY, name)(**options))
+
+
+def test_one_element_becomes_a_python_number_except_in_a_capture(mock_backend, x):
+    one = x[0, 0, 0, 1:2] * -2.5
+    assert (float(one), int(one), bool(one), bool(one > 0)) == (-2.5, -2, True, False)
+    with pytest.raises(treadle.GraphError, match="during capture"):
+        mock_backend.compile(lambda x: x if x.sum() > 0 else -x)(x)
+
+
+@pytest.mark.parametrize(
+    ("habit", "error", "advice"),
+    [
+        (lambda x: operator.setitem(x, slice(1), 0), treadle.UnsupportedError, "ops.scatter"),
+        (lambda x: x[x > 0], treadle.DTypeError, "ops.where"),
+        (lambda x: x[x], treadle.DTypeError, "integer tensor"),
+        (lambda x: x[[0, 1]], treadle.ShapeError, "from_numpy"),
+        (lambda x: x.T, treadle.ShapeError, "mT"),
+        (bool, treadle.ShapeError, "ops.any"),
+        (lambda x: x.sum(dim=0), TypeError, "axis and keepdims"),
+        (lambda x: x.astype("int32"), AttributeError, "to_dtype"),
+        (lambda x: x.cuda(), AttributeError, "to_device"),
+        (lambda x: x.unsqueeze(0), AttributeError, "expand_dims"),
+        (lambda x: x.softmax(-1), AttributeError, "backend.ops.softmax"),
+        (lambda x: x.add_(1), AttributeError, "No op changes a tensor.*backend.ops.add"),
+    ],
+)
+def test_an_unsupported_habit_names_what_to_use(x, habit, error, advice):
+    with pytest.raises(error, match=advice):
+        habit(x)
