@@ -62,14 +62,14 @@ def other_calls(dtype):
 
 
 def vision_calls(dtype):
-    shape, bias = (8, 256, 56, 56), tensor(F32, 256)
-    for x in tensor(dtype, *shape), channels_last(shape, dtype):
-        for op in "conv", "conv_transpose":
-            yield call(op, x, tensor(dtype, 256, 256, 3, 3), bias, 2, 1)
-            yield call(op, x, tensor(dtype, 256, 1, 3, 3), bias, 2, 1, groups=256)
-        yield from (call(op, x, 3, 2, 1) for op in ("max_pool", "avg_pool"))
-        yield from (call("resize", x, 100, mode=mode) for mode in ("nearest", "linear"))
-        yield call("group_norm", x, 32, bias, bias)
+    """Each dtype takes one memory order, to keep the kernels few."""
+    x, bias = (dense if dtype is F32 else channels_last)((8, 256, 56, 56), dtype), tensor(F32, 256)
+    for op in "conv", "conv_transpose":
+        yield call(op, x, tensor(dtype, 256, 256, 3, 3), bias, 2, 1)
+        yield call(op, x, tensor(dtype, 256, 1, 3, 3), bias, 2, 1, groups=256)
+    yield from (call(op, x, 3, 2, 1) for op in ("max_pool", "avg_pool"))
+    yield from (call("resize", x, 100, mode=mode) for mode in ("nearest", "linear"))
+    yield call("group_norm", x, 32, bias, bias)
     yield call("conv", tensor(dtype, 1, 3, 3000), tensor(F32, 8, 3, 3))
 
 

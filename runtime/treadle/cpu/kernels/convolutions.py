@@ -1,4 +1,4 @@
-"""`conv` and `conv_transpose`, as work for the kernel in `convolving`.
+"""`conv` and `conv_transpose`, as work for the kernels in `convolving` and `depthwise`.
 
 A transposed convolution of stride s is s ordinary ones, called phases. Each has some of the taps,
 and fills every s-th output.
@@ -13,9 +13,10 @@ import numpy as np
 
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.convolving import MOST_PIXELS, Grid, Image, Pixels, Runs, convolve_blocks
+from treadle.cpu.kernels.depthwise import Taps, convolve_channels
 from treadle.cpu.kernels.elementwise import Blocks, full
 from treadle.cpu.kernels.filters import WIDTH, Filters
-from treadle.cpu.kernels.strided import contiguous
+from treadle.cpu.kernels.strided import contiguous, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.kernels.tiling import ROWS
 from treadle.cpu.plan import Plan
@@ -27,10 +28,12 @@ _BLOCK_INPUTS = 1 << 15
 """The input values that a block's pixels may have, and stay in the second-level cache."""
 _LEAST_PIXELS = 12 * ROWS
 """With fewer in a block, fetching the weights would take longer than using them."""
-_DEPTHWISE_PIXELS = 2 * ROWS
-"""Each panel reads other channels, so a block is short, and memory is read nearly in order."""
 _ITEM_WORK = 1 << 21
 """Multiplications in an item of several panels."""
+_FEW_CHANNELS = 4
+"""So few would leave a copy's lanes mostly empty, so each is copied alone."""
+_DEPTHWISE_BLOCK = 1 << 12
+"""Outputs that an epilogue still finds in the first-level cache."""
 
 
 class Phase(NamedTuple):
@@ -86,7 +89,12 @@ def _readable(plan: Plan, x: Ref, axes: Sequence[Sequence[Phase]]) -> Ref:
     above, below = padded[:, :top], padded[:, top + height :]
     for border in above, below, rows[:, :, :left], rows[:, :, left + width :]:
         full(plan, border, 0.0)
-    plan.copy(inside := rows[:, :, left : left + width], x)
+    inside = rows[:, :, left : left + width]
+    if channels <= _FEW_CHANNELS and x.strides[3] != 1:
+        for channel in range(channels):
+            plan.copy(inside[..., channel], x[..., channel])
+    else:
+        plan.copy(inside, x)
     return inside
 
 
@@ -96,7 +104,7 @@ def _runs(plan: Plan, x: Ref, filters: Filters, columns: int, down: Phase, along
     taps = [(tap, offset * column_stride) for tap, offset in along.offsets.items()]
     length = filters.inputs
     is_one_run = (np.diff(np.reshape(taps, (-1, 2)), axis=0) == (1, length)).all()
-    if is_one_run and not filters.is_depthwise:
+    if is_one_run:
         taps, length = taps[:1], length * len(taps)
     starts = [
         (rows * row_stride + offset, (row * columns + column) * filters.inputs * WIDTH)
@@ -109,8 +117,6 @@ def _runs(plan: Plan, x: Ref, filters: Filters, columns: int, down: Phase, along
 def _blocks(pixels: int, filters: Filters, terms: int) -> Blocks:
     channels = filters.groups * filters.outputs
     most = min(MOST_PIXELS, max(_LEAST_PIXELS, _BLOCK_INPUTS // max(1, filters.inputs)))
-    if filters.is_depthwise:
-        most = _DEPTHWISE_PIXELS
     height = aligned(ceil_div(pixels, ceil_div(pixels, most)), ROWS)
     # A block starts where a panel does, in every group.
     unit = WIDTH if filters.groups == 1 or filters.outputs % WIDTH == 0 else filters.outputs
@@ -119,33 +125,74 @@ def _blocks(pixels: int, filters: Filters, terms: int) -> Blocks:
     return Blocks.of(pixels, channels, height, width)
 
 
+def _image(pixels: Ref, row_step: int = 1, column_step: int = 1) -> Image:
+    image, row, column, _ = pixels.strides
+    return Image(pixels, image, row * row_step, column * column_step)
+
+
+def _plan_product(
+    plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref, down: Phase, along: Phase
+) -> Blocks:
+    filters = Filters(*weight.layout.arrangement)
+    runs = _runs(plan, x, filters, weight.shape[-1], down, along)
+    terms = runs.total * runs.length
+    blocks = _blocks(prod(out.shape[:3]), filters, terms)
+    outputs = min(blocks.height, blocks.rows) * aligned(blocks.width, WIDTH)
+    plan.over(
+        convolve_blocks,
+        blocks.total,
+        outputs * (0.2 + 0.02 * terms),
+        *(Pixels(ROWS), Pixels(ROWS - 1), blocks, Grid(*out.shape[1:3]), filters, runs),
+        *(_image(x, down.stride, along.stride), weight.address("float32"), bias, _image(out)),
+    )
+    return blocks
+
+
+def _taps(plan: Plan, phase: Phase, size: int, weight_stride: int) -> Taps:
+    table = [(offset, tap * weight_stride) for tap, offset in phase.offsets.items()]
+    return Taps(plan.constant(table, "int64"), len(table), phase.stride, size)
+
+
+def _plan_depthwise(
+    plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref, down: Phase, along: Phase
+) -> Blocks:
+    width = Filters(*weight.layout.arrangement).width
+    rows = _taps(plan, down, x.shape[1], weight.shape[-1] * width)
+    columns = _taps(plan, along, x.shape[2], width)
+    pixels, channels, terms = prod(out.shape[:3]), out.shape[3], rows.total * columns.total
+    blocks = Blocks.of(pixels, channels, min(pixels, ceil_div(_DEPTHWISE_BLOCK, width)), channels)
+    plan.over(
+        convolve_channels,
+        blocks.total,
+        blocks.height * (10 + terms * (1 + 0.05 * width)),
+        *(
+            blocks,
+            Grid(*out.shape[1:3]),
+            rows,
+            columns,
+            plan.own_scratch(2 * terms, DataType.INT64),
+        ),
+        *(_image(x), weight.address("float32"), bias, _image(out)),
+    )
+    return blocks
+
+
 def _convolve(
     plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, axes: list[list[Phase]]
 ) -> Blocks:
-    """The product itself is the last stage. Returns the blocks of its last phase."""
-    filters, out = Filters(*weight.layout.arrangement), _as_pixels(out)
+    """The phases share the last stage. Returns the blocks of the last of them."""
+    out, x = _as_pixels(out), _as_pixels(x)
     axes = axes if len(axes) == 2 else [_forward(Window(1), 1), *axes]
-    x = _readable(plan, _as_pixels(x), axes)
+    if Filters(*weight.layout.arrangement).is_depthwise:
+        plan_phase, x = _plan_depthwise, with_adjacent_rows(plan, x)
+    else:
+        plan_phase, x = _plan_product, _readable(plan, x, axes)
     bias = bias or plan.constant(np.zeros(out.shape[3]), "float32")
     bias = contiguous(plan, bias, DataType.FLOAT32)
-    tiles = [Pixels(rows, bool(filters.is_depthwise)) for rows in (ROWS, ROWS - 1)]
     stages = []
-    for down, along in product(*axes):
-        target = out[
-            :, *(slice(each.outputs.start, None, each.outputs.step) for each in (down, along))
-        ]
-        source = Image(x, x.strides[0], x.strides[1] * down.stride, x.strides[2] * along.stride)
-        runs = _runs(plan, x, filters, weight.shape[-1], down, along)
-        terms = runs.total * runs.length
-        blocks = _blocks(prod(target.shape[:3]), filters, terms)
-        each_output = 0.2 + terms * (0.06 if filters.is_depthwise else 0.02)
-        plan.over(
-            convolve_blocks,
-            blocks.total,
-            min(blocks.height, blocks.rows) * aligned(blocks.width, WIDTH) * each_output,
-            *(*tiles, blocks, Grid(*target.shape[1:3]), filters, runs),
-            *(source, weight.address("float32"), bias, Image(target, *target.strides[:3])),
-        )
+    for phases in product(*axes):
+        own = (slice(phase.outputs.start, None, phase.outputs.step) for phase in phases)
+        blocks = plan_phase(plan, out[:, *own], x, weight, bias, *phases)
         stages.append(plan.stages.pop())
     plan.add_side_by_side(stages)
     return blocks

@@ -36,14 +36,13 @@ _SHORT = ROWS - 1
 
 @dataclass(frozen=True)
 class Pixels(Static):
-    """A kind of tile."""
+    """The height of a tile."""
 
     rows: int
-    is_depthwise: bool
 
 
 class Image(NamedTuple):
-    """An operand, and the strides between the places that neighbouring output pixels have in it."""
+    """An operand whose channels lie side by side, and its other strides."""
 
     data: Any
     image: int
@@ -96,13 +95,6 @@ def _one_from_each(tile: Pixels, x: Pointer, places: Pointer, term: int) -> Tile
 
 
 @primitive
-def _row_from_each(tile: Pixels, x: Pointer, places: Pointer, count: Any) -> Tile:
-    """A panel's worth of channels from each pixel."""
-    starts = [x + places[row] for row in range(tile.rows)]
-    return _stacked([load_tile(start, 1, COLUMNS, 0, None, count) for start in starts])
-
-
-@primitive
 def _prefetch_each(tile: Pixels, out: Pointer, places: Pointer) -> None:
     for row in range(tile.rows):
         prefetch(out + places[row], _PANEL_LINES)
@@ -145,17 +137,11 @@ def _fill_tile(
     sums = _repeated(tile, load_tile(strip.bias, 1, COLUMNS, 0, None, strip.channels))
     for run in range(runs.total):
         x, weights = strip.x + runs.starts[2 * run], strip.panel + runs.starts[2 * run + 1]
-        if not tile.is_depthwise:
-            for term in range(runs.length):
-                prefetch(ahead)
-                ahead += pace
-                row = load_row(weights + term * WIDTH, COLUMNS)
-                sums = fma(_one_from_each(tile, x, sources, term), row, sums)
-        elif strip.channels == WIDTH:
-            sums = fma(_row_from_each(tile, x, sources, None), load_row(weights, COLUMNS), sums)
-        else:
-            values = _row_from_each(tile, x, sources, strip.channels)
-            sums = fma(values, load_row(weights, COLUMNS), sums)
+        for term in range(runs.length):
+            prefetch(ahead)
+            ahead += pace
+            row = load_row(weights + term * WIDTH, COLUMNS)
+            sums = fma(_one_from_each(tile, x, sources, term), row, sums)
     if strip.channels == WIDTH:
         _store_each(strip.out, targets, sums, None)
     else:
@@ -177,7 +163,10 @@ def convolve_blocks(
     bias: Pointer,
     out: Image,
 ) -> None:
-    """An item is a block of pixels by output channels. A `short` tile has one row less."""
+    """An item is a block of pixels by output channels. A `short` tile has one row less.
+
+    The strides of `x` are those between the places that neighbouring output pixels read.
+    """
     sources, targets = stack("int64", _PLACES), stack("int64", _PLACES)
     panel_size = filters.taps * filters.inputs * WIDTH
     for item in part(split, chunk):
@@ -191,21 +180,17 @@ def convolve_blocks(
         while channel < end:
             group, within = divmod(channel, filters.outputs)
             panel = weight + (group * filters.panels + within // WIDTH) * panel_size
-            inputs = x.data + (channel if tall.is_depthwise else group * filters.inputs)
+            inputs = x.data + group * filters.inputs
             count = minimum(WIDTH, filters.outputs - within)
             strip = Strip(inputs, panel, bias + channel, out.data + channel, count)
             done, ahead = 0, panel + panel_size
             while done < pixels:
                 # A few short tiles at the end leave no row spare: 49 is 4 * 6 + 5 * 5.
-                left = pixels - done
+                left, reads, writes = pixels - done, sources + done, targets + done
                 if left <= _SHORT * _SHORT and left % _SHORT == 0:
-                    ahead = _fill_tile(
-                        short, strip, runs, sources + done, targets + done, ahead, pace
-                    )
+                    ahead = _fill_tile(short, strip, runs, reads, writes, ahead, pace)
                     done += _SHORT
                 else:
-                    ahead = _fill_tile(
-                        tall, strip, runs, sources + done, targets + done, ahead, pace
-                    )
+                    ahead = _fill_tile(tall, strip, runs, reads, writes, ahead, pace)
                     done += ROWS
             channel += count

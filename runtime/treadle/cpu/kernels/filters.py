@@ -1,16 +1,17 @@
 """A convolution's weight, packed as float32 in the order in which its kernel reads it.
 
-    [group][panel of WIDTH outputs][tap][input channel][WIDTH]
+    [group][panel of outputs][tap][input channel][output within the panel]
 
 Zeros fill out a group's last panel. A depthwise weight is packed as one group with one input
-channel, so that a panel has neighbouring channels in its lanes.
+channel and one wide panel, which makes it `[tap][channel]`.
 """
 
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 from treadle.core.layout import PackedLayout, packed
-from treadle.core.sizes import ceil_div
+from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.kernels.tiling import COLUMNS
 from treadle.cpu.plan import Plan, Split, part
@@ -19,6 +20,7 @@ from treadle.engine.planning import Ref
 from treadle.ops import Call
 
 WIDTH = COLUMNS * LANES
+"""Of a panel, unless the weight is depthwise."""
 
 
 class Filters(NamedTuple):
@@ -30,11 +32,13 @@ class Filters(NamedTuple):
     inputs: int
     taps: int
     panels: int
+    width: int
     is_depthwise: int
     is_transposed: int
     """Whether the weight came as `[in, out / groups, ...]`."""
 
 
+@lru_cache(256)
 def packing(call: Call) -> PackedLayout | None:
     """The layout that a convolution's weight has yet to be given."""
     if call.op not in ("conv", "conv_transpose"):
@@ -49,9 +53,10 @@ def packing(call: Call) -> PackedLayout | None:
         groups, outputs = 1, groups
     if is_transposed:
         outputs, inputs = inputs, outputs
-    panels = ceil_div(outputs, WIDTH)
-    filters = Filters(groups, outputs, inputs, taps, panels, int(is_depthwise), int(is_transposed))
-    nbytes = 4 * groups * panels * taps * inputs * WIDTH
+    width = aligned(outputs or 1, LANES) if is_depthwise else WIDTH
+    panels, kind = ceil_div(outputs, width), (int(is_depthwise), int(is_transposed))
+    filters = Filters(groups, outputs, inputs, taps, panels, width, *kind)
+    nbytes = 4 * groups * panels * taps * inputs * width
     return packed(weight.shape, weight.dtype, tuple(filters), nbytes)
 
 
@@ -69,20 +74,21 @@ class Weight(NamedTuple):
 
 def pack_filters(chunk: int, split: Split, filters: Filters, weight: Weight, out: Pointer) -> None:
     """An item is one input channel of one panel."""
+    width = filters.width
     for item in part(split, chunk):
         panel, channel = divmod(item, filters.inputs)
-        group, first = panel // filters.panels, panel % filters.panels * WIDTH
-        for lane in range(0, WIDTH, LANES):
+        group, first = panel // filters.panels, panel % filters.panels * width
+        for lane in range(0, width, LANES):
             output = minimum(first + lane, filters.outputs - 1)
             start = group * weight.group + output * weight.output + channel * weight.input
             is_used = first_lanes(filters.outputs - first - lane)
-            target = out + ((panel * filters.taps * filters.inputs + channel) * WIDTH + lane)
+            target = out + ((panel * filters.taps * filters.inputs + channel) * width + lane)
             for row in range(filters.taps // weight.columns):
                 for column in range(weight.columns):
                     source = weight.data + (start + row * weight.row + column * weight.column)
                     values = gather(source, weight.output, filters.outputs - output)
                     store(target, where(is_used, values, 0))
-                    target += filters.inputs * WIDTH
+                    target += filters.inputs * width
 
 
 @lowers("pack")
@@ -94,4 +100,5 @@ def pack(plan: Plan, out: Ref, weight: Ref, arrangement: tuple[int, ...], nbytes
     group = first * (weight.shape[0] // filters.groups)
     source = Weight(weight, group, *channels, row, column, weight.shape[3])
     items = filters.groups * filters.panels * filters.inputs
-    plan.over(pack_filters, items, filters.taps * WIDTH, filters, source, out.address("float32"))
+    nanoseconds = filters.taps * filters.width
+    plan.over(pack_filters, items, nanoseconds, filters, source, out.address("float32"))

@@ -32,7 +32,7 @@ from treadle.engine.planning import Ref
 from treadle.ops.formulas import Expression, Input, formula_of
 from treadle_interfaces import DataType
 
-_SPAN = 128
+_SPAN = 256
 """The positions in one item."""
 _TURNED = _SPAN * LANES
 
@@ -81,15 +81,18 @@ def _measure(
 
 def measure_spans(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
     """An item is one span of one register's worth of channels."""
-    turned = stack("float32", _TURNED)
+    turned, strips = stack("float32", _TURNED), (x.channels + LANES - 1) // LANES
     for item in part(split, chunk):
-        row, strip = divmod(item, (x.channels + LANES - 1) // LANES)
-        image, span = divmod(row, moments.spans)
+        image, within = divmod(item, strips * moments.spans)
+        if x.channel == 1:  # Items follow each other as their values do in memory.
+            span, strip = divmod(within, strips)
+        else:
+            strip, span = divmod(within, moments.spans)
         channel, position = strip * LANES, span * _SPAN
         channels = minimum(LANES, x.channels - channel)
         positions = minimum(_SPAN, x.positions - position)
         source = x.data + (image * x.image + channel * x.channel + position * x.position)
-        at = row * x.channels + channel
+        at = (image * moments.spans + span) * x.channels + channel
         means, squares = moments.means + at, moments.squares + at
         if x.channel == 1:
             _measure(source, x.position, positions, channels, means, squares)

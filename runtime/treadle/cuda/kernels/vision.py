@@ -312,12 +312,14 @@ def convolve(
     tile = {
         "M": 64,
         "N": power_of_two(outputs, _LEAST_DOT, 64),
-        "K": power_of_two(inputs, _LEAST_DOT, 32),
+        "K": power_of_two(inputs, _LEAST_DOT, 16 if operand == tl.float32 else 32),
     }
     tiles = ceil_div(prod(sizes), tile["M"]), groups, ceil_div(outputs, tile["N"])
     plan.launch(
         convolve_tiles,
         (prod(tiles),),
+        warps=8,
+        stages=2,
         registers=255,
         out=out,
         sizes=tuple(map(varying, sizes)),
