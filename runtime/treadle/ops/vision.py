@@ -177,7 +177,8 @@ def _pool_positions(window: Window, size: int, ceil_mode: bool) -> int:
     last_start = (count - 1) * window.stride - window.padding[0]
     misses = not size or window.padding[0] >= window.span or last_start >= size
     if not misses and window.dilation > size:  # Its taps may fall on both sides of the input.
-        misses = not pool_sources(window, size, count).counts.all()
+        # If more windows than there are inputs all meet one, the pattern has begun to repeat.
+        misses = not pool_sources(window, size, min(count, size + 1)).counts.all()
     if misses:
         raise ShapeError(f"with padding of {window.padding}, a window holds none of x's values")
     return count

@@ -330,7 +330,7 @@ RECORDS = (
         "max_pool",
         partial(_pool, True),
         draw_max_pool,
-        _BAD_POOLS,
+        [*_BAD_POOLS, (ShapeError, [_X, 2, 1, 2**30, 2**30])],
         tolerance=exact,
         known=[
             _known("floor", _RISING, [2, 4], kernel_size=2),
