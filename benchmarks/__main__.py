@@ -19,6 +19,8 @@ SUITES = {
     "large": "ops:large",
     "small": "ops:small",
     "elementwise": "elementwise:run",
+    "axes": "axes:large",
+    "axes-small": "axes:small",
     "layouts": "ops:layouts",
     "growth": "ops:growth",
     "graphs": "graphs:run",
