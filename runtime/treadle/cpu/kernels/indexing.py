@@ -37,39 +37,79 @@ class Planes(NamedTuple):
     size: int
 
 
+class Row(NamedTuple):
+    """Where one row of a block starts, in each operand."""
+
+    values: Pointer
+    indices: Pointer
+    table: Pointer
+
+
 @routine
-def _copy_run(source: Pointer, target: Pointer, n: int) -> None:
-    whole = n - n % LANES
+def _position(index: int, size: int) -> int:
+    """Negative if the index is out of range."""
+    if 0 <= index < size:
+        return index
+    return index + size if index < 0 else -1
+
+
+@routine
+def _move_run(direction: Direction, row: Row, width: int, step: int, size: int) -> Any:
+    """For adjacent elements that share one index."""
+    index = row.indices[0]
+    position = _position(index, size)
+    if position < 0:
+        return fault(0, index)
+    entries = row.table + position * step
+    source, target = (entries, row.values) if direction.gathers else (row.values, entries)
+    whole = width - width % LANES
     for i in range(0, whole, LANES):
         store(target + i, load(source + i))
-    for i in range(whole, n):
+    for i in range(whole, width):
         target[i] = source[i]
+    return 0
 
 
-def move_blocks(chunk: int, split: Split, blocks: Blocks, direction: Direction, at: Planes) -> int:
+@routine
+def _move_each(
+    direction: Direction, row: Row, width: int, strides: Any, step: int, size: int
+) -> Any:
+    value_stride, index_stride, table_stride = strides
+    for i in range(width):
+        index = row.indices[i * index_stride]
+        position = _position(index, size)
+        if position < 0:
+            return fault(0, index)
+        entry = row.table + (i * table_stride + position * step)
+        if direction.gathers:
+            row.values[i * value_stride] = entry[0]
+        else:
+            entry[0] = row.values[i * value_stride]
+    return 0
+
+
+def move_blocks(chunk: int, split: Split, blocks: Blocks, direction: Direction, at: Planes) -> Any:
     """A block is walked in order, so in a scatter the last of equal indices wins."""
-    moves_runs = at.indices.column == 0 and at.values.column == 1 and at.table.column == 1
+    strides = at.values.column, at.indices.column, at.table.column
     for item in part(split, chunk):
         matrix, top, left, height, width = block_of(blocks, item)
         values = corner(at.values, matrix, top, left)
         indices = corner(at.indices, matrix, top, left)
         table = corner(at.table, matrix, top, left)
-        for _ in range(height):
-            for column in range(1 if moves_runs else width):
-                index = indices[column * at.indices.column]
-                position = index + at.size if index < 0 else index
-                if not 0 <= position < at.size:
-                    return fault(0, index)
-                value = values + column * at.values.column
-                entry = table + (column * at.table.column + position * at.step)
-                source, target = (entry, value) if direction.gathers else (value, entry)
-                if moves_runs:
-                    _copy_run(source, target, width)
-                else:
-                    target[0] = source[0]
-            values += at.values.row
-            indices += at.indices.row
-            table += at.table.row
+        for down in range(height):
+            row = Row(
+                values + down * at.values.row,
+                indices + down * at.indices.row,
+                table + down * at.table.row,
+            )
+            if strides == (1, 0, 1):
+                failure = _move_run(direction, row, width, at.step, at.size)
+            elif strides == (1, 1, 0) and at.step == 1:  # With constants, this loop is tighter.
+                failure = _move_each(direction, row, width, (1, 1, 0), 1, at.size)
+            else:
+                failure = _move_each(direction, row, width, strides, at.step, at.size)
+            if failure:
+                return failure
     return 0
 
 

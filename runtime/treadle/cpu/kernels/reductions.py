@@ -58,7 +58,7 @@ from treadle_interfaces import DataType
 
 UNROLL = 4
 STRETCH = UNROLL * LANES
-_COLUMNS_AT_ONCE = 512
+_COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 1024, 8
 _SQUARE = LANES * LANES
 _ACCUMULATING = "sum", "mean", "prod"
 
@@ -124,7 +124,10 @@ def _largest_key(x: Pointer, n: int, key: Any) -> Any:
 @routine
 def _position_of_largest_key(x: Pointer, n: int, key: Any) -> Any:
     peak, has_nan = _largest_key(x, n, key)
-    for i in range(0, n, LANES):
+    start = 0
+    while start + STRETCH <= n and not how_many(~(key(load_row(x + start, UNROLL)) < peak)):
+        start += STRETCH
+    for i in range(start, n, LANES):
         value = key(load(x + i, n - i))
         lanes = true_lanes(((value != value) if has_nan else (value == peak)) & first_lanes(n - i))
         if lanes:
@@ -222,17 +225,16 @@ class Reduction(Static):
 
 
 @primitive
-def _beats(how: Reduction, value: Tile, so_far: Tile) -> Tile:
-    """NaN beats every number, and nothing beats NaN."""
-    no_better = value >= so_far if how.seeks_least else value <= so_far
-    return ~no_better & (so_far == so_far)
-
-
-@primitive
-def _combined(how: Reduction, so_far: Tile, value: Tile) -> Tile:
+def _combined(how: Reduction, so_far: Tile, values: Tile, row: int, places: Pointer) -> Tile:
+    """The results with one more row. If it `finds`, `places` keeps the row of each."""
+    values = values.to(how.wide)
     if how.accumulates:
-        return so_far * value if how.multiplies else so_far + value
-    return where(_beats(how, value, so_far), value, so_far)
+        return so_far * values if how.multiplies else so_far + values
+    no_better = values >= so_far if how.seeks_least else values <= so_far
+    better = ~no_better & (so_far == so_far)  # NaN beats every number, and nothing beats NaN.
+    if how.finds:
+        store_tile(places, where(better, row, load_row(places, values.columns)), 0)
+    return where(better, values, so_far)
 
 
 def reduce_columns(
@@ -254,16 +256,21 @@ def reduce_columns(
         for i in range(0, width, LANES):
             store(results + i, gather(source + i * x.column, x.column, width - i))
             store(places + i, 0)
-        for row in range(1, n):
-            for i in range(0, width, LANES):
-                value = to(
-                    how.wide, gather(source + (row * x.row + i * x.column), x.column, width - i)
-                )
-                so_far = load(results + i)
-                better = _beats(how, value, so_far)
-                store(results + i, _combined(how, so_far, value))
-                if how.finds and how_many(better) > 0:
-                    store(places + i, where(better, row, load(places + i)))
+        whole = width - width % STRETCH if x.column == 1 else 0
+        for top in range(1, n, _ROWS_AT_ONCE):
+            rows = range(top, minimum(top + _ROWS_AT_ONCE, n))
+            for i in range(0, whole, STRETCH):
+                so_far = load_row(results + i, UNROLL)
+                for row in rows:
+                    values = load_row(source + (row * x.row + i), UNROLL)
+                    so_far = _combined(how, so_far, values, row, places + i)
+                store_tile(results + i, so_far, 0)
+            for i in range(whole, width, LANES):
+                rest = load(results + i)
+                for row in rows:
+                    value = gather(source + (row * x.row + i * x.column), x.column, width - i)
+                    rest = _combined(how, rest, value, row, places + i)
+                store(results + i, rest)
         for i in range(0, width, LANES):
             target = out + (matrix * columns + left + i)
             if how.finds:
@@ -331,7 +338,25 @@ def _wide_kind(op: str, dtype: DataType) -> str:
     return "int64" if dtype in (DataType.INT64, DataType.UINT32) else "int32"
 
 
+def _last_run_reduced(op: str, plan: Plan, x: Ref, axes: tuple[int, ...]) -> tuple[Ref, Axes]:
+    """If the axes lie apart, reduce the last adjacent ones, which saves copying `x`."""
+    gaps = [at for at in range(1, len(axes)) if axes[at - 1] + 1 < axes[at]]
+    # A partial product could overflow float32 where the whole one does not.
+    if not gaps or op == "prod" or prod(x.shape[at] for at in axes[gaps[-1] :]) < LANES:
+        return x, axes
+    first, last = axes[: gaps[-1]], axes[gaps[-1] :]
+    dtype = x.dtype
+    if op in _ACCUMULATING:
+        dtype = DataType.FLOAT32 if dtype.is_float else DataType.INT64
+    results = plan.scratch(tuple(n for at, n in enumerate(x.shape) if at not in last), dtype)
+    if results.layout.size:
+        _reduce(op, plan, results, x, last)
+    return results, first
+
+
 def _reduce(op: str, plan: Plan, out: Ref, x: Ref, axis: Axes, **_: object) -> None:
+    if isinstance(axis, tuple):
+        x, axis = _last_run_reduced(op, plan, x, axis)
     how = Reduction(op, _wide_kind(op, x.dtype))
     # The two kernels add floats in different orders, so there the shape decides, not the strides.
     orderly = how.accumulates and x.dtype.is_float
