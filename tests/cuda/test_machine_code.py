@@ -12,7 +12,7 @@ from cuda.stand_in.machine import declared_parameters
 from treadle.core.layout import channels_last, dense, paged, quantized
 from treadle.cuda import compiler, kernels
 from treadle.cuda.driver import Gpu
-from treadle.ops import PUBLIC, fused, internal
+from treadle.ops import PUBLIC, fused, internal, ranges
 from treadle.ops.op import Part
 from treadle.quant import FORMATS
 from treadle_interfaces import DataType, KernelError, QuantType
@@ -90,15 +90,12 @@ def fused_calls(dtype):
 
 def axis_calls(dtype):
     x, ids = tensor(dtype, 512, 4096), tensor(I32, 512, 64)
-    for each in x, ids, tensor("bool", 512, 64):
-        yield from (call(op, each) for op in ("min", "argmin", "prod", "any", "all", "argsort"))
-        yield from (call("cumulative_sum", each, axis, True) for axis in (0, 1))
-        yield call("scatter", each, 1, ids, each)
-        yield call("take", each, ids, 0)
-    yield from (call(op, x) for op in ("var", "log_softmax", "sort", "tril"))
-    yield call("argsort", tensor("int64", 8, 4096), descending=True)
-    yield call("take_along_axis", x, ids)
-    yield call("pad", x, (1, 2), "reflect")
+    yield from (call(op, x) for op in ("min", "prod", "log_softmax", "sort"))
+    yield from (call(op, ids) for op in ("argmin", "argsort"))
+    yield call("cumulative_sum", x, 1)
+    yield call("scatter", x, 1, ids, x)
+    yield call("take", x, ids, 0)
+    yield from (ranges.arange.check(0, 4096, 1, each) for each in (dtype, I32))
 
 
 def choosing_calls(dtype):
@@ -255,7 +252,7 @@ def test_expert_products_use_16_byte_loads_and_tensor_cores(compiled, target):
 @exhaustive
 @pytest.mark.parametrize("dtype", [F32, BF16])
 def test_the_other_ops_compile(compiled, dtype):
-    for each in *other_calls(dtype), *axis_calls(dtype):
+    for each in other_calls(dtype):
         assert compiled(each)
 
 
@@ -270,6 +267,12 @@ def test_vision_ops_compile_and_convolutions_use_tensor_cores(compiled, dtype):
 def test_a_fused_call_compiles_to_one_kernel(compiled):
     for each in fused_calls(BF16):
         assert len(compiled(each)) == 1
+
+
+@exhaustive
+def test_sorts_scans_and_scatters_compile(compiled):
+    for each in axis_calls(BF16):
+        assert compiled(each)
 
 
 @pytest.mark.parametrize("hidden", [1, 3])

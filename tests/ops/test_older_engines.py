@@ -43,3 +43,22 @@ def test_attention_with_an_unknown_extension_is_composed(older):
     result = older.ops.attention(zeros, zeros, v, causal=True, window=2)
     assert result.to_numpy().ravel().tolist() == [1, 2, 5]
     older.calls.assert_called("matmul")
+
+
+@pytest.mark.parametrize("op", ["sum", "mean", "max"])
+@pytest.mark.parametrize("axes", [(0, 2), (1, 2), ()])
+def test_several_axes_reach_the_engine_as_one(older, op, axes):
+    x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    result = getattr(older.ops, op)(older.factory.from_numpy(x), axes, keepdims=True)
+    assert result.tolist() == getattr(x, op)(axes, keepdims=True).tolist()
+    assert isinstance(older.calls.last("max" if op == "max" else "sum").args["axis"], int)
+
+
+def test_argmax_keeps_its_axis_without_the_engine(older):
+    assert older.ops.argmax(older.factory.from_numpy([[1, 3]]), keepdims=True).tolist() == [[1]]
+    assert "keepdims" not in older.calls.last("argmax").args
+
+
+def test_arange_is_uploaded(older):
+    assert older.factory.arange(np.int8(5), 0, -2).tolist() == [5, 3, 1]
+    older.calls.assert_called("arange", times=0)

@@ -6,7 +6,7 @@ from treadle_interfaces.tensors import TensorLike
 
 
 class ChoiceOps(Protocol):
-    def argmax(self, x: TensorLike, axis: int = -1) -> TensorLike:
+    def argmax(self, x: TensorLike, axis: int | None = -1, keepdims: bool = False) -> TensorLike:
         """The int64 index of the largest value."""
 
     def top_k(self, x: TensorLike, k: int) -> tuple[TensorLike, TensorLike]:

@@ -9,11 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.backend.dispatch import Dispatcher
-from treadle.backend.progression import BATCH, Progression
 from treadle.core import arrays
 from treadle.core.jobs import current
 from treadle.core.layout import Layout, dense, integers, paged
-from treadle.ops import internal
+from treadle.ops import internal, ranges
 from treadle.tensors.memory import Buffer
 from treadle.tensors.tensor import Cache, Tensor
 from treadle_interfaces import (
@@ -140,8 +139,12 @@ class Factory:
         dtype: DTypeLike | None = None,
         device: DeviceLike | None = None,
     ) -> Tensor:
-        values = Progression.of(start, stop, step, dtype)
-        return self._generated("arange", values.layout, device, values.part, BATCH)
+        dispatcher, args = self._on("arange", device), (start, stop, step, dtype)
+        if "factory.arange" in dispatcher.engine.extensions:
+            result: Tensor = dispatcher.apply(ranges.arange, args)
+            return result
+        call = ranges.arange.check(*(x.item() if isinstance(x, np.generic) else x for x in args))
+        return self._upload("arange", ranges.values(**call.args), call.outputs[0].dtype, device)
 
     def zeros_like(
         self, tensor: TensorLike, dtype: DTypeLike | None = None, device: DeviceLike | None = None
@@ -207,27 +210,14 @@ class Factory:
             raise GraphError(f"{op}: every replay would repeat these values. Give a seed")
         if seed is not None and not (isinstance(seed, int | np.integer) and seed >= 0):
             raise InvalidArgumentError(f"{op}: seed must be an integer from 0 up, got {seed!r}")
-        generator = np.random.default_rng(seed)
-        return self._generated(op, layout, device, lambda _, n: draw(generator, n), _RANDOM_BATCH)
-
-    def _generated(
-        self,
-        op: str,
-        layout: Layout,
-        device: DeviceLike | None,
-        make: Callable[[int, int], NDArray[Any]],
-        batch: int,
-    ) -> Tensor:
-        """`make(start, count)` gives a run of the elements, and is called for each in order."""
-        dispatcher = self._on(op, device)
-        tensor = dispatcher.new_tensor(op, layout)
-        with dispatcher.watching(), np.errstate(all="ignore"):
-            for start in range(0, layout.size, batch):
-                current.job.checkpoint()
-                part = dense((min(batch, layout.size - start),), layout.dtype)
-                target = tensor.alias(part, start * layout.dtype.itemsize)
-                dispatcher.engine.upload(target, make(start, part.size))
-        return _constant(tensor)
+        dispatcher, generator = self._on(op, device), np.random.default_rng(seed)
+        flat = dispatcher.new_tensor(op, layout).reshape(layout.size)
+        for start in range(0, layout.size, _RANDOM_BATCH):
+            current.job.checkpoint()
+            part = flat[start : start + _RANDOM_BATCH]
+            with dispatcher.watching(), np.errstate(all="ignore"):
+                dispatcher.engine.upload(part, draw(generator, part.size))
+        return _constant(flat.alias(layout))
 
     def kv_cache(
         self,

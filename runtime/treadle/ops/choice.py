@@ -14,8 +14,9 @@ import numpy as np
 from treadle.core.layout import Layout, dense
 from treadle.core.sizes import ceil_div
 from treadle.ops import checks
+from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, gives
-from treadle.ops.reductions import search
+from treadle.ops.reductions import declined, search
 from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, ShapeError
 
 GOLDEN = 0x9E3779B97F4A7C15
@@ -59,8 +60,16 @@ def _choices(name: str, x: Any, axes: str) -> int:
 
 
 @Op
-def argmax(x: Any, axis: Any = -1) -> Call:
-    return search(x, axis, keepdims=False)
+def argmax(x: Any, axis: Any = -1, keepdims: Any = False) -> Call:
+    return search(x, axis, keepdims)
+
+
+@argmax.composed(needs="argmax")
+def _composed_argmax(ops: Composer, x: Value, axis: int | None, keepdims: bool = False) -> Value:
+    if not keepdims:
+        raise declined("argmax", x)
+    (result,) = search(x.layout, axis, keepdims).outputs
+    return ops.argmax(x, axis).reshape(result.shape)
 
 
 @Op

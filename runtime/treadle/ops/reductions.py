@@ -1,6 +1,7 @@
 """Rules for reductions. Engines get axes counted from the front."""
 
 import math
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ from treadle.core.layout import Layout, Shape, dense
 from treadle.ops import checks
 from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, gives
-from treadle_interfaces import DataType, ShapeError
+from treadle_interfaces import DataType, ShapeError, UnsupportedError
 
 Axes: TypeAlias = int | tuple[int, ...] | None
 """What a reduction's engine gets. A tuple is in rising order, and is never one axis or all."""
@@ -60,6 +61,27 @@ def reduction(x: Layout, axis: Any, keepdims: Any, dtype: DataType, needs_values
     return gives(dense(shape, dtype), axis=axis, keepdims=kept)
 
 
+def _released(op: str, call: Call) -> Call:
+    """For the reductions that older engines know, with one axis or None."""
+    if isinstance(call.args["axis"], tuple):
+        call.extensions = (f"{op}.axes",)
+    return call
+
+
+def declined(op: str, x: Value) -> UnsupportedError:
+    """For a composition that only rephrases an extension, when the plain call has no program."""
+    return UnsupportedError(f"{op}: this backend does not support this op on {x.layout}")
+
+
+def _along_merged_axes(op: Op, ops: Composer, x: Value, axis: Axes, keepdims: bool) -> Value:
+    if not isinstance(axis, tuple):
+        raise declined(op.name, x)
+    order, shape, merged = as_one_axis(x.shape, axis)
+    (result,) = op.check(x.layout, axis, keepdims).outputs
+    rows = ops.permute(x, order).reshape(shape)
+    return ops.apply(op, (rows, merged, False)).reshape(result.shape)
+
+
 def search(x: Any, axis: Any, keepdims: Any) -> Call:
     """The rule of `argmax` and `argmin`."""
     if isinstance(axis, tuple):
@@ -75,7 +97,10 @@ def accumulated(x: Any) -> DataType:
 
 @Op
 def sum(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    return reduction(x, axis, keepdims, accumulated(x), needs_values=False)
+    return _released("sum", reduction(x, axis, keepdims, accumulated(x), needs_values=False))
+
+
+sum.composed(needs="sum")(partial(_along_merged_axes, sum))
 
 
 @Op
@@ -85,7 +110,8 @@ def prod(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
 
 @Op
 def mean(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    return reduction(checks.floats("x", x), axis, keepdims, x.dtype, needs_values=False)
+    checks.floats("x", x)
+    return _released("mean", reduction(x, axis, keepdims, x.dtype, needs_values=False))
 
 
 @mean.composed(needs="sum div")
@@ -119,7 +145,11 @@ def _composed_var(ops: Composer, x: Value, axis: Axes, keepdims: bool, correctio
 
 @Op
 def max(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    return reduction(checks.tensor("x", x), axis, keepdims, x.dtype, needs_values=True)
+    checks.tensor("x", x)
+    return _released("max", reduction(x, axis, keepdims, x.dtype, needs_values=True))
+
+
+max.composed(needs="max")(partial(_along_merged_axes, max))
 
 
 @Op
@@ -149,8 +179,7 @@ def argmin(x: Any, axis: Any = -1, keepdims: Any = False) -> Call:
 
 @argmin.composed(needs="argmax sub where")
 def _composed_argmin(ops: Composer, x: Value, axis: int | None, keepdims: bool) -> Value:
-    (result,) = search(x.layout, axis, keepdims).outputs
-    return ops.argmax(_reversed(ops, x), axis).reshape(result.shape)
+    return ops.argmax(_reversed(ops, x), axis, keepdims)
 
 
 @Op

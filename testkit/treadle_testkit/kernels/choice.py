@@ -82,7 +82,7 @@ def sample(
 
 
 KERNELS: Kernels = {
-    "argmax": lambda x, axis: x.argmax(axis),
+    "argmax": lambda x, axis, keepdims=False: x.argmax(axis, keepdims=keepdims),
     "top_k": top_k,
     "sample": sample,
 }

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.ops import ranges
 from treadle.ops.placing import margins
 from treadle_interfaces import Scalar
 from treadle_testkit.arrays import Array, Kernels, check_range
@@ -47,6 +48,7 @@ def pad(x: Array, pad: tuple[int, ...], mode: str, value: Scalar) -> Any:
 
 
 KERNELS: Kernels = {
+    "arange": ranges.values,
     "take": take,
     "take_along_axis": take_along_axis,
     "scatter": scatter,

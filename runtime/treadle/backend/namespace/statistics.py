@@ -57,10 +57,7 @@ class Statistics(Part):
         return self._ops.sqrt(self._ops.var(wide, axis, keepdims, correction)).to_dtype(x.dtype)
 
     def argmax(self, x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Any:
-        found = self._ops.argmax(x, axis)
-        if not keepdims:
-            return found
-        return found.reshape((1,) * x.ndim) if axis is None else self._ops.expand_dims(found, axis)
+        return self._ops.argmax(x, axis, keepdims)
 
     def argmin(self, x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Any:
         return self._ops.argmin(x, axis, keepdims)

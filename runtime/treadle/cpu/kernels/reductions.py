@@ -45,7 +45,6 @@ from treadle.cpu.vector import (
     stack,
     store,
     store_tile,
-    to,
     total,
     true_lanes,
     where,

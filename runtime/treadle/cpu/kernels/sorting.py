@@ -15,7 +15,7 @@ from typing import NamedTuple
 from treadle.core.layout import dense
 from treadle.core.sizes import ceil_div
 from treadle.cpu.kernels.strided import Rows, row_of
-from treadle.cpu.kernels.table import LOWERINGS
+from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Own, Plan, Split, mine, part
 from treadle.cpu.vector import (
     LANES,
@@ -43,7 +43,7 @@ _SEGMENT = 1 << 15
 """The most entries that one thread sorts alone. With their spare copy they fit its cache."""
 _DIGITS = 256
 _FIRST_SHIFT, _DIGIT_BITS = 32, 8
-_HIGHEST_RANK = 2**31 - 1
+HIGHEST_RANK = 2**31 - 1
 _HIGHEST_ENTRY = 2**63 - 1
 
 
@@ -61,12 +61,17 @@ def _segment(segments: Segments, item: int) -> tuple[int, int, int]:
     return row, along * _SEGMENT, minimum(_SEGMENT, segments.n - along * _SEGMENT)
 
 
+def flipped_if_negative(bits: Tile) -> Tile:
+    """From a float's bits to an integer in the same order, and back."""
+    return where(bits < 0, bits ^ HIGHEST_RANK, bits)
+
+
 @primitive
-def _rank(x: Tile) -> Tile:
+def rank(x: Tile) -> Tile:
     if not x.is_float:
         return x
     bits = (x + 0.0).bits_as("int32")  # Adding 0 turns -0 into 0.
-    return where(x == x, where(bits < 0, bits ^ _HIGHEST_RANK, bits), _HIGHEST_RANK)
+    return where(x == x, flipped_if_negative(bits), HIGHEST_RANK)
 
 
 def make_entries(
@@ -76,7 +81,7 @@ def make_entries(
         row, start, length = _segment(segments, item)
         for i in range(start, start + length, LANES):
             count = start + length - i
-            key = _rank(gather(row_of(x, row) + i * step, step, count)) ^ mask
+            key = rank(gather(row_of(x, row) + i * step, step, count)) ^ mask
             entry = (to("int64", key) << _FIRST_SHIFT) | to("int64", lane_numbers() + i)
             store(entries + (row * segments.n + i), entry, count)
 
@@ -195,4 +200,5 @@ def _order(plan: Plan, x: Ref, mask: int) -> Ref:
     return entries.alias(dense((rows, n, 2), DataType.INT32))[..., 0]
 
 
-LOWERINGS.update(sorting_planners(_order))
+BY_POSITIONS = sorting_planners(_order)
+lowers("argsort")(BY_POSITIONS["argsort"])

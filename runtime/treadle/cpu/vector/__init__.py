@@ -57,6 +57,7 @@ from treadle.cpu.vector.lanes import (
     true_lanes,
     where,
 )
+from treadle.cpu.vector.networks import merged_rows, sorted_row
 from treadle.cpu.vector.pointer import Pointer
 from treadle.cpu.vector.tile import LANES, Tile
 
@@ -93,6 +94,7 @@ __all__ = [
     "log",
     "lowest_bit",
     "maximum",
+    "merged_rows",
     "minimum",
     "odds",
     "pointer_to",
@@ -105,6 +107,7 @@ __all__ = [
     "scatter",
     "scatter_tile",
     "sin_turns",
+    "sorted_row",
     "splat",
     "spread",
     "spread_pairs",

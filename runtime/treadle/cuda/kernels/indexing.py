@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Gathers and scatters."""
+"""Gathers, scatters and `arange`."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ import triton.language as tl
 
 from treadle.core.layout import replaced, strided
 from treadle.core.sizes import ceil_div
-from treadle.cuda.kernels.access import at, load_as, report, share, unravel
+from treadle.cuda.kernels.access import at, load_as, report, share, store, unravel
 from treadle.cuda.plan import Plan, flatten, varying
 from treadle.engine import placing
 from treadle.engine.placing import Indexed
@@ -61,6 +61,18 @@ def scatter_elements(
         tl.store(at(table, place) + offset, tl.load(at(values, place), won, other=0), won)
 
 
+@triton.jit
+def count_up(out, start, step, count, BLOCK: tl.constexpr):
+    flat = share(BLOCK)
+    store(out, (flat,), start + flat.to(step.dtype) * step, flat < count)
+
+
+def arange(plan: Plan, out: Ref, start: Scalar, step: Scalar, **_: Any) -> None:
+    wide, count = np.float64 if out.dtype.is_float else np.int64, out.layout.size
+    numbers: dict[str, Any] = {"start": wide(start), "step": wide(step), "count": varying(count)}
+    plan.launch(count_up, (ceil_div(count, _BLOCK),), out=out, **numbers, BLOCK=_BLOCK)
+
+
 def _launch(
     plan: Plan, kernel: Any, operands: Indexed, others: dict[str, Ref], **arguments: Any
 ) -> None:
@@ -102,6 +114,7 @@ def scatter(plan: Plan, out: Ref, x: Ref, axis: int, index: Ref, src: Ref | Scal
 
 
 PLANNERS: dict[str, Any] = {
+    "arange": arange,
     "take": take,
     "take_along_axis": take_along_axis,
     "scatter": scatter,

@@ -338,11 +338,11 @@ def extreme(plan: Plan, out: Ref, x: Ref, axis: Axes, least: bool = False, **_: 
     _reduce(plan, best_of_rows, out, x, LEAST=least, INDEX=False)
 
 
-def argmax(plan: Plan, out: Ref, x: Ref, axis: int | None) -> None:
+def argmax(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
     _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=False, INDEX=True)
 
 
-def argmin(plan: Plan, out: Ref, x: Ref, axis: int | None, keepdims: bool) -> None:
+def argmin(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
     _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=True, INDEX=True)
 
 

@@ -1,7 +1,7 @@
 """Gathers, scatters, and the ops that copy elements to new places."""
 
 from treadle.core.layout import Layout
-from treadle.ops import Call
+from treadle.ops import Call, ranges
 from treadle.ops.placing import PAD_MODES
 from treadle.warming.choices import Choices
 from treadle.warming.families import Check, family
@@ -9,6 +9,11 @@ from treadle.warming.families import Check, family
 
 def _matrix(choose: Choices) -> Layout:
     return choose.tensor(choose.any_type(), choose.size(), choose.size())
+
+
+@family(ranges.arange)
+def arange(choose: Choices, op: Check) -> Call:
+    return op(choose.size(), dtype=choose.any_type())
 
 
 @family("take")

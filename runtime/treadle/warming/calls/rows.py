@@ -55,6 +55,12 @@ def along_several_axes(choose: Choices, op: Check) -> Call:
     return op(x, axis=choose.one_of((1, 2), (0, 1), (0, 2)))
 
 
+@family("sort", "argsort")
+def long_vector(choose: Choices, op: Check) -> Call:
+    """Longer than any of the usual sizes, since such a sort is shared between threads."""
+    return op(choose.tensor(choose.any_type(), 1 << 22))
+
+
 @family("cumulative_sum")
 def after_an_initial_zero(choose: Choices, op: Check) -> Call:
     x = choose.tensor(choose.any_type(), choose.size(), choose.size())

@@ -39,8 +39,9 @@ def top_k(x: Array, k: int) -> tuple[Array, Array]:
     return np.take_along_axis(x, order, -1), order
 
 
-def argmax(x: Array, axis: int = -1) -> Array:
-    return top_k(np.moveaxis(x, axis, -1), 1)[1][..., 0]
+def argmax(x: Array, axis: int = -1, keepdims: bool = False) -> Array:
+    found = top_k(np.moveaxis(x, axis, -1), 1)[1]
+    return np.moveaxis(found, -1, axis) if keepdims else found[..., 0]
 
 
 def splitmix64(state: int, steps: int) -> int:
@@ -143,6 +144,7 @@ RECORDS = (
             Known("NaN ranks highest", {"x": f32([3, nan, 1, 5])}, 1),
             Known("ties go to the first", {"x": f32([2, 3, 0, 3, 3])}, 1),
             Known("all -inf", {"x": f32([-inf, -inf])}, 0),
+            Known("keepdims", {"x": f32([[1, 4], [3, 2]]), "axis": 0, "keepdims": True}, [[1, 0]]),
         ],
     ),
     OpRecord(
