@@ -102,8 +102,8 @@ class ExtensionTests(Suite):
     def test_pages_before_the_window_may_be_given_away(
         self, backend: ComputeBackend, page_size: int, positions: list[int]
     ) -> None:
-        random, pages, window = np.random.default_rng(self.seed), 2400 // page_size, 1100
-        table = np.arange(pages, dtype=np.int32)
+        random, pages, window = np.random.default_rng(self.seed), 3, 1100
+        table = i32(random.integers(pages, size=2400 // page_size))  # Few pages, each many times.
         table[: (positions[0] + 1 - window) // page_size] = -1
         args = {
             "q": random.standard_normal((len(positions), 2, 8), np.float32),

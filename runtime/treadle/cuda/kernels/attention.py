@@ -218,9 +218,12 @@ def flash_attention(
 
 
 def tiling(
-    plan: Plan, rows: int, value_dim: int, bias: Ref | None, softcap: float | None, *operands: Ref
+    plan: Plan, rows: int, value_dim: int, bias: Ref | None, extras: bool, *operands: Ref
 ) -> dict[str, Any]:
-    """The constants of an attention kernel that has about `rows` queries to put in a tile."""
+    """The constants of an attention kernel that has about `rows` queries to put in a tile.
+
+    `extras` says that it has a window or a cap.
+    """
     dim, operand = operands[0].shape[-1], operand_type(*operands)
     if (widest := max(dim, value_dim)) > MAX_DIM:
         raise UnsupportedError(
@@ -233,7 +236,7 @@ def tiling(
     else:
         tall = rows > 16
         keys, stages = (64 if padded <= (128 if plan.gpu.capability == 90 else 64) else 32), 3
-    if softcap:  # `tanh` needs registers too.
+    if extras:  # They need registers too.
         keys = min(keys, 32)
     if bias:  # Its tile needs registers too.
         keys = min(keys, 32 if padded <= 64 else 16)
@@ -264,7 +267,7 @@ def attention(
 ) -> None:
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     group = heads // kv_heads
-    tile = tiling(plan, queries * group, v.shape[3], bias, softcap, q, k, v)
+    tile = tiling(plan, queries * group, v.shape[3], bias, bool(window or softcap), q, k, v)
     tiles = batch, kv_heads, ceil_div(queries * group, tile["ROWS"])
     if (
         mask is not None and max(tile["DIM"], tile["VALUE_DIM"]) > 64

@@ -139,8 +139,9 @@ def paged_flash_attention(
     end = tl.minimum(length, first + span)
 
     # Checking pages here keeps stores out of the main loop, whose loads can then run ahead.
-    for start in range(first // PAGE, tl.cdiv(end, PAGE), 128):
-        entry = start + tl.arange(0, 128)
+    at_once: tl.constexpr = 128 if window is None else 16
+    for start in range(first // PAGE, tl.cdiv(end, PAGE), at_once):
+        entry = start + tl.arange(0, at_once)
         used = entry < tl.cdiv(end, PAGE)
         if window is not None:  # The rows' windows may have gaps between them.
             entries = entry[None, :]
@@ -159,7 +160,7 @@ def paged_flash_attention(
         present = (key < end) & (page >= 0) & (page < paging.page_end)
         visible = key[None, :] < seen
         if window is not None:
-            visible &= key[None, :] >= starts
+            visible &= seen - key[None, :] <= window
         slot = page[:, None], kv_head, key[:, None] % PAGE
         k = load_as(keys, slot + (d,), present[:, None] & (d < dim), OPERAND)
         v = load_as(values, slot + (e,), present[:, None] & (e < width), OPERAND)
@@ -180,7 +181,7 @@ def paged_flash_attention(
                 real = (home >= 0) & (home < paging.page_end)
                 sees = one < seen
                 if window is not None:
-                    sees &= one >= starts
+                    sees &= seen - one <= window
                 its_k = load(keys, (home, kv_head, one % PAGE, d), real & (d < dim))
                 its_v = load(values, (home, kv_head, one % PAGE, some), real & (some < width))
                 if bias is None:
@@ -254,7 +255,9 @@ def paged_attention(
     group, (sequences, entries) = heads // kv_heads, paging["block_table"].shape
     most_keys = min(entries * page_size, window or entries * page_size)
     rows_together = ceil_div(tokens, sequences or 1) * group
-    tile = tiling(plan, rows_together, value_dim, distance_bias, softcap, q, paging["cache"])
+    tile = tiling(
+        plan, rows_together, value_dim, distance_bias, bool(window or softcap), q, paging["cache"]
+    )
     rows = tile["ROWS"]
     row_tiles = ceil_div(tokens * group, rows)
     tiles = row_tiles, kv_heads, min(tokens, ceil_div(rows, group) + (rows % group > 0))
