@@ -85,11 +85,12 @@ def _readable(plan: Plan, x: Ref, axes: Sequence[Sequence[Phase]]) -> Ref:
     if is_ready and not (top or bottom or left or right):
         return x
     padded = plan.scratch((batch, top + height + bottom, left + width + right, channels))
-    rows = padded[:, top : top + height]
+    # Unlike a slice, `narrowed` keeps its place when it is empty, and taps count from that place.
+    rows = padded.alias(*padded.layout.narrowed(1, top, height))
     above, below = padded[:, :top], padded[:, top + height :]
     for border in above, below, rows[:, :, :left], rows[:, :, left + width :]:
         full(plan, border, 0.0)
-    inside = rows[:, :, left : left + width]
+    inside = rows.alias(*rows.layout.narrowed(2, left, width))
     if channels <= _FEW_CHANNELS and x.strides[3] != 1:
         for channel in range(channels):
             plan.copy(inside[..., channel], x[..., channel])

@@ -296,6 +296,11 @@ RECORDS = (
                 [[[7, 7]]],
             ),
             Known(
+                "nothing but padding",
+                {"x": float_ones(1, 2, 0), "weight": _WEIGHT, "bias": f32([7, 8]), "padding": 2},
+                [[[7, 7], [8, 8]]],
+            ),
+            Known(
                 "float16 adds in float32",
                 {"x": f16([[[1]] * 3000]), "weight": f16([[[1]] * 3000])},
                 [[[3000]]],
