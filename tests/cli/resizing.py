@@ -48,7 +48,8 @@ class Resizing:
     def _value(self, value):
         if isinstance(value, Pages):
             dtype = self._random.choice([DataType.parse(value.keys.dtype), DataType.FLOAT16])
-            layout = paged(*self._shape(value.keys.shape), dtype)
+            value_dim = self._size(value.values.shape[-1])
+            layout = paged(*self._shape(value.keys.shape), dtype, value_dim)
             return Cache(layout, self._nothing.buffer, self._nothing.address)
         if isinstance(value, np.ndarray):
             return self._tensor(self._shape(value.shape), DataType.parse(value.dtype))
