@@ -41,6 +41,9 @@ def every_op(backend, tensor, width):
     yield from (x + row, ops.exp(ops.transpose(x)), x[:, ::-1] * x[:, :1], ops.stack([x, x], 2))
     yield from (ops.softmax(x), ops.layer_norm(x, row, row), ops.add_rms_norm(x, x, row)[0])
     yield from (op(x, axis) for op in (ops.sum, ops.max, ops.argmax) for axis in (0, 1))
+    along_axes = ops.min, ops.prod, ops.var, ops.log_softmax, ops.cumulative_sum, ops.sort
+    yield from (op(x, axis) for op in (*along_axes, ops.argsort) for axis in (0, 1))
+    yield from (ops.all(mask), ops.take(x, ids, 0), ops.scatter(x[:, 0], 0, ids, x[-3:, -1]))
     yield from (ops.linear(x, x), ops.linear(row, x), x @ floats(width, 21), ops.embedding(x, ids))
     yield from (
         ops.rope(heads, ids),

@@ -42,6 +42,20 @@ class AxisTests(Suite):
         index, src = (index.T, src.T) if axis else (index, src)
         _check(backend, "scatter", x=x, axis=axis, index=index, src=src)
 
+    @pytest.mark.parametrize(
+        "op",
+        ["flip", "broadcast_to", "take", "scatter", "pad", "tril", "var", "cumulative_sum", "sort"],
+    )
+    def test_a_graph_gives_what_the_op_gives(self, backend: ComputeBackend, op: str) -> None:
+        needs(backend, ops=[op], features=["graphs"])
+        record = RECORDS[op]
+        args = record.example(self.seed)
+        others = place(backend, args)
+        x = others.pop("x")
+        compiled = backend.compile(lambda x: record.run(backend, x=x * 1, **others))
+        for _ in range(2):
+            check_results(record, args, compiled(x), record.usual_dtype)
+
     def test_a_cumulative_sum_does_not_drift(self, backend: ComputeBackend) -> None:
         needs(backend, ops=["cumulative_sum"])
         x = np.ones(5000, np.float32)
