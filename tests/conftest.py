@@ -6,12 +6,18 @@ from treadle_testkit import MockBackend
 from treadle_testkit.conformance.functions import FunctionRecord
 from treadle_testkit.helpers import initialized
 
+ALIKE_IN_EVERY_DTYPE = {
+    *("take", "take_along_axis", "scatter", "tile", "repeat", "pad", "tril", "triu"),
+    *("any", "all", "prod", "argmin", "cumulative_sum"),
+}
+"""Ops whose kernels differ little between dtypes. They take turns as elementwise functions do."""
+
 
 def pytest_addoption(parser):
     parser.addoption(
         "--every-dtype",
         action="store_true",
-        help="test every elementwise function in every dtype on the CPU and CUDA too",
+        help="test every op in every dtype on the CPU and CUDA too",
     )
 
 
@@ -29,9 +35,13 @@ def pytest_collection_modifyitems(config, items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         record, dtype = params.get("record"), params.get("dtype")
         compiles = item.cls is not None and item.cls.__name__.startswith(("TestCpu", "TestCuda"))
-        if not (compiles and isinstance(record, FunctionRecord) and dtype):
+        if not (compiles and record and dtype):
             continue
-        is_usual, at_edges = dtype is record.usual_dtype, "edges" in item.name
+        is_function = isinstance(record, FunctionRecord)
+        if not (is_function or record.name in ALIKE_IN_EVERY_DTYPE):
+            continue
+        is_usual = dtype is record.usual_dtype
+        at_edges = "edges" in item.name or not is_function  # Other ops have only the one test.
         has_its_turn = (zlib.crc32(record.name.encode()) + record.dtypes.index(dtype)) % 3 == 0
         if not (is_usual or (at_edges and has_its_turn)):
             left_out.add(item)
