@@ -20,7 +20,7 @@ from treadle.warming.families import Family
 
 K = TypeVar("K", bound=Hashable)
 
-_RANDOM_STARTS = 200
+_RANDOM_STARTS = 100
 _MANY_ROWS = 512
 
 
@@ -30,22 +30,26 @@ def explore(needs: Callable[[Choices], Iterable[K]], types: Types) -> list[K]:
     random = Random(0)
     starts = [Choices(types), *(Choices(types, random=random) for _ in range(_RANDOM_STARTS))]
     for start in starts:
-        waiting = deque([start])
+        waiting: deque[tuple[Choices, int | None]] = deque([(start, None)])
         while waiting:
             current.job.checkpoint()
-            choices, known = waiting.popleft(), len(found)
+            (choices, changed), known = waiting.popleft(), len(found)
             found.update(dict.fromkeys(needs(choices)))
             if len(found) > known or choices is starts[0]:
-                waiting.extend(_neighbours(choices))
+                waiting.extend(_neighbours(choices, changed))
     return list(found)
 
 
-def _neighbours(choices: Choices) -> Iterator[Choices]:
+def _neighbours(choices: Choices, changed: int | None) -> Iterator[tuple[Choices, int]]:
+    """Each differs in one answer, whose position comes with it.
+
+    The answer that was `changed` to get here stays, since its other options are already waiting.
+    """
     answers = choices.answers
     for at, count in enumerate(choices.option_counts):
         for other in range(count):
-            if other != answers[at]:
-                yield Choices(choices.types, [*answers[:at], other, *answers[at + 1 :]])
+            if at != changed and other != answers[at]:
+                yield Choices(choices.types, [*answers[:at], other, *answers[at + 1 :]]), at
 
 
 def usual_calls(family: Family, types: Types) -> list[Call]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.ops import PUBLIC, Call, internal
 from treadle.ops.elementwise import RELATIONS, Elementwise
-from treadle.warming.choices import Choices
+from treadle.warming.choices import SIZES, Choices
 from treadle.warming.families import Check, family
 from treadle_interfaces import DataType
 
@@ -18,7 +18,9 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
 
 
 def _elementwise(parameters: tuple[Parameter, ...], choose: Choices, op: Check) -> Call:
-    shape, dtype = (choose.size(), choose.size()), choose.any_type()
+    """All formulas share one planner, which `copy` tries at every size. A few serve here."""
+    side, dtype = choose.one_of(64, 1, SIZES[-1]), choose.any_type()
+    shape = side, side
 
     def argument(parameter: Parameter) -> Any:
         if parameter.name in _SETTINGS:
