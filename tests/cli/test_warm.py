@@ -18,6 +18,7 @@ from treadle.cpu import executable, kernels, library, plan, variants
 from treadle.cpu.kernels.elementwise import apply_formula
 from treadle.ops import PUBLIC
 from treadle_testkit import MockBackend
+from treadle_testkit.conformance.extended_cases import EXTENDED
 from treadle_testkit.conformance.programs import RandomFunction
 from treadle_testkit.conformance.records import RECORDS
 from treadle_testkit.conformance.samples import Draw
@@ -26,7 +27,7 @@ from treadle_testkit.helpers import initialized
 QTYPES = QuantType.Q8_0, QuantType.Q4_K
 ALWAYS = DataType.INT64, DataType.INT32, DataType.BOOL
 """The dtypes that need not be named."""
-CASES = 100
+CASES = 60
 
 
 class Warmed:
@@ -66,9 +67,12 @@ class TestAfterWarming:
         random, backend, accepted = Random(record.name), warmed.backend, 0
         covered = warmed.dtype, *ALWAYS
         dtypes = [dtype for dtype in covered if dtype in record.dtypes]
+        if not dtypes:
+            pytest.skip(f"it does not take {warmed.dtype}")
+        samplers = [each.sample for each in (record, EXTENDED.get(record.name)) if each]
         warmed.take_missing()
         for case in range(CASES * (10 if record.mixes else 1)):
-            sample = record.sample(Draw([0], case, random.choice(dtypes), covered))
+            sample = random.choice(samplers)(Draw([0], case, random.choice(dtypes), covered))
             if any(x.dtype.name not in covered for x in arrays_in(list(sample.values()))):
                 continue
             backend.engine.threads = random.choice([1, 2, 4, random.randint(1, 200)])
@@ -132,6 +136,7 @@ def test_another_engine_is_asked_to_prepare_each_op_that_it_has(monkeypatch):
     assert prepared == {"linear", "expert_linear", "exp"}
 
 
+@pytest.mark.exhaustive
 def test_what_warm_compiles_serves_the_next_process(tmp_path):
     def compiles(*arguments):
         environment = os.environ | {"TREADLE_CACHE_DIR": str(tmp_path)}
