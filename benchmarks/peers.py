@@ -1,5 +1,6 @@
 """Getting each contender ready: Treadle, PyTorch and ONNX Runtime."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +30,7 @@ def pytorch(threads: int) -> Any:
 
 
 def onnx_session(model: str | bytes, threads: int) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It reports its use unless this is set first.
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

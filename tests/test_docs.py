@@ -108,6 +108,16 @@ def graphs_page(runtime_page):
 
 
 @pytest.fixture
+def ops_page(host_backend):
+    return {"backend": host_backend, "ops": host_backend.ops}
+
+
+@pytest.fixture
+def array_api_page(runtime_page):
+    return runtime_page
+
+
+@pytest.fixture
 def weights_page(host_backend, model_files):
     return {
         "backend": host_backend,
@@ -170,7 +180,7 @@ def testing_page(request, mock_backend, monkeypatch):
 def block(request):
     """A block's compiled code, its page's names, and the fixtures that a test in it asks for."""
     page, source = request.param
-    scope, given = {"__name__": "__main__"}, f"{page.stem}_page"
+    scope, given = {"__name__": "__main__"}, f"{page.stem.replace('-', '_')}_page"
     if given in globals():
         scope |= request.getfixturevalue(given)
     if SERVER_URL in source:
