@@ -3,12 +3,12 @@
 A row is one query head of one token. A tile is a few rows that share a sequence and a kv head, so
 they read each key once between them. A tile meets its keys one segment at a time:
 
-    scores = cap(q @ k.T) + bias                     _score, _cap, _add_bias
+    scores = cap(q @ k.T) + bias                     _score, cap, add_bias
     weights = exp(scores - max(scores))              _softmax_step
     output = output * old + (weights @ v) * new      _accumulate_values
 
 where `old` and `new` bring the earlier segments and this one to a common maximum. At the end,
-`_normalize` divides the output by the sum of all weights.
+`normalize` divides the output by the sum of all weights.
 
 Segments start at fixed positions and every sum runs in key order, so a row's result does not
 depend on which rows share its tile, or on which threads take its segments. A window only skips
@@ -16,11 +16,25 @@ work: segments and runs that come before it, whose weights would all be zero.
 """
 
 from dataclasses import dataclass
-from math import inf
 from typing import Any, NamedTuple
 
 from treadle.cpu.kernels import cache as paged
 from treadle.cpu.kernels.cache import BAD_PAGE, Heads, Pages, Paging, head_of
+from treadle.cpu.kernels.scores import (
+    Bias,
+    Mask,
+    Segment,
+    add_bias,
+    apply_causal_mask,
+    apply_mask,
+    cap,
+    exponentiate,
+    first_hidden,
+    hide,
+    merge_softmax,
+    normalize,
+    reset_softmax,
+)
 from treadle.cpu.kernels.strided import row_of
 from treadle.cpu.plan import Own, Split, fault, mine, part
 from treadle.cpu.target import TARGET
@@ -29,32 +43,21 @@ from treadle.cpu.vector import (
     Pointer,
     Static,
     bits_as,
-    exp,
-    first_lanes,
     fma,
-    gather,
-    largest,
     load,
     load_at,
     load_row,
     load_tile,
-    lowest_bit,
     maximum,
     minimum,
     routine,
-    splat,
     spread,
     stack,
     store,
     store_tile,
-    tanh,
-    to,
-    total,
-    true_lanes,
     where,
     zeros,
 )
-from treadle.ops.rows import LOWEST
 
 MOST_ROWS = 6
 KEY_COLUMNS = 4 if TARGET.registers == 32 else 2
@@ -65,8 +68,6 @@ SCORES_STRIDE = MOST_SEGMENT_KEYS + (KEY_COLUMNS + 1) * LANES
 """A row of scores has room for a whole step of `_score` to be stored at its last key."""
 _RUN_OFFSETS = SEGMENT_RUNS + KEY_COLUMNS
 _SCORES_SIZE = MOST_ROWS * SCORES_STRIDE
-HIDDEN = -0.0
-"""The weight of a key that a query may not see. By its sign, even a NaN value is skipped."""
 
 # The cells of one partial result.
 PARTIAL_MAX, PARTIAL_SUM, PARTIAL_OUTPUT = 0, 1, LANES
@@ -98,18 +99,6 @@ class Queries(NamedTuple):
     """0 for none."""
 
 
-class Mask(NamedTuple):
-    rows: Heads
-    stride: int
-
-
-class Bias(NamedTuple):
-    rows: Heads
-    stride: int
-    distances: int
-    """If not 0, a row has this many entries, by how far back the key is."""
-
-
 class Unpaged(NamedTuple):
     """Keys and values that are not in a cache. A thread lays out one segment of them at a time."""
 
@@ -134,15 +123,6 @@ class _QueryTile(NamedTuple):
     sequence: int
     first_row: int
     rows: int
-
-
-class _Segment(NamedTuple):
-    first_key: int
-    keys: int
-    first_run: int
-    """The runs before this one are outside the window of every row of the tile."""
-    start: int
-    """Where the register of scores begins that holds that run's first key."""
 
 
 class _State(NamedTuple):
@@ -223,7 +203,7 @@ def attend(
                 token, head = _token_and_head(queries, tile.kv_head, tile.first_row + row)
                 output = state.outputs + row * state.stride
                 out = head_of(queries.out, token, head)
-                _normalize(out, output, state.sums[row], cache.value_dim)
+                normalize(out, output, state.sums[row], cache.value_dim)
         item += tile.rows
     return 0
 
@@ -244,15 +224,15 @@ def merge_partials(
         kv_head, row = divmod(item, queries.rows)
         token, head = _token_and_head(queries, kv_head, row)
         start, length = _window_of(queries, paging.sequences[token], paging.positions[token])
-        _reset(row_max, row_sum, output, dim)
+        reset_softmax(row_max, row_sum, output, dim)
         end = minimum((length + segment_keys - 1) // segment_keys, partials.segments)
         for segment in range(start // segment_keys, end):
             partial = _partial(partials, item, segment)
-            old, new = _merge_softmax(row_max, row_sum, partial[PARTIAL_MAX], partial[PARTIAL_SUM])
+            old, new = merge_softmax(row_max, row_sum, partial[PARTIAL_MAX], partial[PARTIAL_SUM])
             for i in range(0, dim, LANES):
                 added = load(partial + (PARTIAL_OUTPUT + i)) * new
                 store(output + i, fma(load(output + i), old, added))
-        _normalize(head_of(queries.out, token, head), output, row_sum[0], dim)
+        normalize(head_of(queries.out, token, head), output, row_sum[0], dim)
 
 
 # Queries
@@ -312,7 +292,7 @@ def _load_queries(
         for i in range(0, queries.padded_dim, LANES):
             store(scaled + i, load(query + i, dim - i) * queries.scale)
         output = state.outputs + row * state.stride
-        _reset(state.maxes + row, state.sums + row, output, queries.padded_dim)
+        reset_softmax(state.maxes + row, state.sums + row, output, queries.padded_dim)
     return 0, earliest, longest
 
 
@@ -320,20 +300,20 @@ def _load_queries(
 
 
 @routine
-def _segment_at(first_key: int, earliest: int, longest: int, cache: Pages) -> _Segment:
+def _segment_at(first_key: int, earliest: int, longest: int, cache: Pages) -> Segment:
     keys = minimum(SEGMENT_RUNS * cache.width, longest - first_key)
     first_run = (earliest - first_key) // cache.width if earliest > first_key else 0
-    return _Segment(first_key, keys, first_run, first_run * cache.width // LANES * LANES)
+    return Segment(first_key, keys, first_run, first_run * cache.width // LANES * LANES)
 
 
 @routine
-def _run_count(segment: _Segment, cache: Pages) -> int:
+def _run_count(segment: Segment, cache: Pages) -> int:
     return (segment.keys + cache.width - 1) // cache.width
 
 
 @routine
 def _find_runs(
-    state: _State, tile: _QueryTile, segment: _Segment, cache: Pages, paging: Paging
+    state: _State, tile: _QueryTile, segment: Segment, cache: Pages, paging: Paging
 ) -> int:
     """Look a segment up in the block table. Returns a fault or 0."""
     pages = row_of(paging.table, tile.sequence)
@@ -351,7 +331,7 @@ def _find_runs(
 
 @routine
 def _lay_out_runs(
-    state: _State, tile: _QueryTile, segment: _Segment, cache: Pages, unpaged: Unpaged, thread: int
+    state: _State, tile: _QueryTile, segment: Segment, cache: Pages, unpaged: Unpaged, thread: int
 ) -> None:
     """Copy a segment into this thread's part of `cache`, which here is only scratch."""
     for run in range(segment.first_run, _run_count(segment, cache)):
@@ -361,7 +341,7 @@ def _lay_out_runs(
 
 
 @routine
-def _score(state: _State, shape: TileShape, segment: _Segment, cache: Pages) -> None:
+def _score(state: _State, shape: TileShape, segment: Segment, cache: Pages) -> None:
     """`scores = q @ k.T`."""
     runs = _run_count(segment, cache)
     # The last step may reach past the last run. Give it keys to read, whose scores go unused.
@@ -383,7 +363,7 @@ def _score(state: _State, shape: TileShape, segment: _Segment, cache: Pages) -> 
 def _softmax_step(
     state: _State,
     tile: _QueryTile,
-    segment: _Segment,
+    segment: Segment,
     queries: Queries,
     mask: Mask | None,
     bias: Bias | None,
@@ -399,121 +379,21 @@ def _softmax_step(
         causal_keys = state.lengths[row] - segment.first_key
         window_start = maximum(state.starts[row] - segment.first_key, 0)
         if queries.softcap != 0:
-            _cap(scores, segment, queries.softcap)
+            cap(scores, segment, queries.softcap)
         if bias is not None:
-            _add_bias(scores, segment, causal_keys, bias, head_of(bias.rows, token, head))
+            add_bias(scores, segment, causal_keys, bias, head_of(bias.rows, token, head))
         if mask is not None:
-            _apply_mask(scores, segment, mask, head_of(mask.rows, token, head))
-        _hide(scores, segment.start, minimum(window_start, segment.keys))
-        segment_max = _apply_causal_mask(scores, segment, causal_keys)
+            apply_mask(scores, segment, mask, head_of(mask.rows, token, head))
+        hide(scores, segment.start, minimum(window_start, segment.keys))
+        segment_max = apply_causal_mask(scores, segment, causal_keys)
         seen_from, seen_until = maximum(seen_from, window_start), minimum(seen_until, causal_keys)
         if mask is not None or bias is not None:
-            seen_until = _first_hidden(scores, seen_from, seen_until)
-        segment_sum = _exponentiate(scores, segment, segment_max)
-        state.old_factors[row], state.new_factors[row] = _merge_softmax(
+            seen_until = first_hidden(scores, seen_from, seen_until)
+        segment_sum = exponentiate(scores, segment, segment_max)
+        state.old_factors[row], state.new_factors[row] = merge_softmax(
             state.maxes + row, state.sums + row, segment_max, segment_sum
         )
     return seen_from, seen_until
-
-
-@routine
-def _cap(scores: Pointer, segment: _Segment, softcap: float) -> None:
-    inverse = 1 / softcap
-    for i in range(segment.start, segment.keys, LANES):
-        store(scores + i, tanh(load(scores + i) * inverse) * softcap)
-
-
-@routine
-def _hide(scores: Pointer, start: int, end: int) -> None:
-    for i in range(start, end, LANES):
-        store(scores + i, where(first_lanes(end - i), -inf, load(scores + i)))
-
-
-@routine
-def _add_bias(
-    scores: Pointer, segment: _Segment, causal_keys: int, bias: Bias, terms: Pointer
-) -> None:
-    """`causal_keys` counts from the segment's first key up to and including the query's own."""
-    if bias.distances == 0:
-        _add_terms(scores, segment.keys, terms + segment.first_key * bias.stride, bias.stride)
-        return
-    # The last term serves the keys that are farther back than the table goes.
-    visible = minimum(segment.keys, causal_keys)
-    far = maximum(minimum(causal_keys - bias.distances, visible), 0)
-    _add_terms(scores, far, terms + (bias.distances - 1) * bias.stride, 0)
-    # From there on, each key is one nearer than the last.
-    distance = causal_keys - 1 - far
-    _add_terms(scores + far, visible - far, terms + distance * bias.stride, -bias.stride)
-
-
-@routine
-def _add_terms(scores: Pointer, count: int, terms: Pointer, stride: int) -> None:
-    for i in range(0, count, LANES):
-        term = gather(terms + i * stride, stride, count - i)
-        # A bias of -inf hides its key, even where the score is NaN or inf.
-        store(scores + i, where(term == -inf, term, load(scores + i) + term), count - i)
-
-
-@routine
-def _apply_mask(scores: Pointer, segment: _Segment, mask: Mask, flags: Pointer) -> None:
-    for i in range(segment.start, segment.keys, LANES):
-        first = flags + (segment.first_key + i) * mask.stride
-        allowed = gather(first, mask.stride, segment.keys - i) != 0
-        store(scores + i, where(allowed, load(scores + i), -inf))
-
-
-@routine
-def _apply_causal_mask(scores: Pointer, segment: _Segment, causal_keys: int) -> Any:
-    """Hide all but the first `causal_keys`, and return the largest score that is left."""
-    maxes = splat(to("float32", LOWEST))
-    untouched = maximum(minimum(segment.keys, causal_keys), segment.start) // LANES * LANES
-    for i in range(segment.start, untouched, LANES):
-        maxes = maximum(maxes, load(scores + i))
-    for i in range(untouched, segment.keys, LANES):
-        score = where(first_lanes(causal_keys - i), load(scores + i), -inf)
-        store(scores + i, score)
-        maxes = maximum(maxes, score)
-    return largest(maxes)
-
-
-@routine
-def _first_hidden(scores: Pointer, start: int, limit: int) -> Any:
-    """The index of the first score of -inf from `start` on, or `limit` if that is less."""
-    for i in range(start, limit, LANES):
-        hidden = true_lanes(load(scores + i) == -inf)
-        if hidden:
-            return minimum(limit, i + lowest_bit(hidden))
-    return limit
-
-
-@routine
-def _exponentiate(scores: Pointer, segment: _Segment, segment_max: float) -> Any:
-    """Replace scores by their weights, and return the sum."""
-    sums = zeros("float32")
-    for i in range(segment.start, segment.keys, LANES):
-        score = load(scores + i)
-        weight = exp(score - segment_max)
-        store(scores + i, where(score == -inf, HIDDEN, weight))
-        sums += weight
-    return total(sums)
-
-
-@routine
-def _merge_softmax(row_max: Pointer, row_sum: Pointer, new_max: float, new_sum: float) -> Any:
-    """Take a segment into a running softmax, and return the factors for the old and the new."""
-    merged_max = maximum(row_max[0], new_max)
-    old, new = exp(row_max[0] - merged_max), exp(new_max - merged_max)
-    row_max[0] = merged_max
-    row_sum[0] = fma(row_sum[0], old, new_sum * new)
-    return old, new
-
-
-@routine
-def _reset(row_max: Pointer, row_sum: Pointer, output: Pointer, dim: int) -> None:
-    """Put a row in the state of having met no keys."""
-    row_max[0], row_sum[0] = LOWEST, 0
-    for i in range(0, dim, LANES):
-        store(output + i, 0.0)
 
 
 # Values
@@ -521,7 +401,7 @@ def _reset(row_max: Pointer, row_sum: Pointer, output: Pointer, dim: int) -> Non
 
 @routine
 def _accumulate_values(
-    state: _State, shape: TileShape, segment: _Segment, cache: Pages, seen_by_all: tuple[int, int]
+    state: _State, shape: TileShape, segment: Segment, cache: Pages, seen_by_all: tuple[int, int]
 ) -> None:
     """`output = output * old + (weights @ v) * new`, a few registers of features at a time."""
     for feature in range(0, cache.value_dim, shape.value_columns * LANES):
@@ -538,7 +418,7 @@ def _accumulate_values(
 def _weighted_values(
     state: _State,
     shape: TileShape,
-    segment: _Segment,
+    segment: Segment,
     cache: Pages,
     seen_by_all: tuple[int, int],
     feature: int,
@@ -568,7 +448,7 @@ def _add_visible(
     sums: Any,
     state: _State,
     shape: TileShape,
-    segment: _Segment,
+    segment: Segment,
     cache: Pages,
     values: Pointer,
     run: int,
@@ -587,14 +467,6 @@ def _add_visible(
 
 
 @routine
-def _normalize(out: Pointer, output: Pointer, row_sum: float, dim: int) -> None:
-    """A row that saw no keys gives zeros."""
-    scale = 0.0 if row_sum == 0 else 1 / row_sum
-    for i in range(0, dim, LANES):
-        store(out + i, load(output + i) * scale, dim - i)
-
-
-@routine
 def _partial(partials: Partials, item: int, segment: int) -> Any:
     return partials.data + (item * partials.segments + segment) * partials.size
 
@@ -610,4 +482,4 @@ def _set_aside(
         partial[PARTIAL_MAX], partial[PARTIAL_SUM] = state.maxes[row], state.sums[row]
         for i in range(0, dim, LANES):
             store(partial + (PARTIAL_OUTPUT + i), load(output + i))
-        _reset(state.maxes + row, state.sums + row, output, dim)
+        reset_softmax(state.maxes + row, state.sums + row, output, dim)

@@ -10,8 +10,6 @@ from treadle.cpu.kernels.attending import (
     MOST_SEGMENT_KEYS,
     PARTIAL_OUTPUT,
     SEGMENT_RUNS,
-    Bias,
-    Mask,
     Partials,
     Queries,
     TileShape,
@@ -20,6 +18,7 @@ from treadle.cpu.kernels.attending import (
     merge_partials,
 )
 from treadle.cpu.kernels.cache import Heads, Pages, Paging
+from treadle.cpu.kernels.scores import Bias, Mask
 from treadle.cpu.kernels.strided import Rows, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Split, part
