@@ -53,13 +53,15 @@ class TensorLike(Protocol):
     def __getitem__(self, index: Any) -> TensorLike:
         """A view by integers, slices, `...` and `None`. Integer tensors gather, as in NumPy."""
 
-    @property
-    def T(self) -> TensorLike:
-        """A view of a matrix, transposed."""
+    if TYPE_CHECKING:  # Python 3.11's `isinstance` reads each property, and these two can raise.
 
-    @property
-    def mT(self) -> TensorLike:
-        """A view with the last two axes swapped."""
+        @property
+        def T(self) -> TensorLike:
+            """A view of a matrix, transposed."""
+
+        @property
+        def mT(self) -> TensorLike:
+            """A view with the last two axes swapped."""
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> TensorLike:
         """As `ops.sum`."""

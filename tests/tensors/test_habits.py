@@ -67,6 +67,8 @@ def test_one_element_becomes_a_python_number_except_in_a_capture(mock_backend, x
         (lambda x: x.T, treadle.ShapeError, "mT"),
         (bool, treadle.ShapeError, "ops.any"),
         (lambda x: x.sum(dim=0), TypeError, "axis and keepdims"),
+        (np.sum, TypeError, "to_numpy"),
+        (lambda x: x.sum(True), treadle.ShapeError, "axis True"),
         (lambda x: x.astype("int32"), AttributeError, "to_dtype"),
         (lambda x: x.cuda(), AttributeError, "to_device"),
         (lambda x: x.unsqueeze(0), AttributeError, "expand_dims"),
@@ -77,3 +79,18 @@ def test_one_element_becomes_a_python_number_except_in_a_capture(mock_backend, x
 def test_an_unsupported_habit_names_what_to_use(x, habit, error, advice):
     with pytest.raises(error, match=advice):
         habit(x)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "pow"])
+def test_a_whole_float_does_not_pass_for_an_integer_in_arithmetic(mock_backend, name):
+    pixels, apply = mock_backend.factory.from_numpy([200], "uint8"), getattr(operator, name)
+    apply(pixels, 2)  # Whose cached program must not serve the float.
+    for operands in (pixels, 2.0), (2.0, pixels), (pixels, np.float32(2)):
+        with pytest.raises(treadle.DTypeError, match="to_dtype"):
+            apply(*operands)
+    assert (pixels == 200.0).item()
+
+
+def test_one_element_formats_as_its_number(x):
+    assert f"{x.mean():.2f}" == "59.50"
+    assert f"{x}" == str(x)

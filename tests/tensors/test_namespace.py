@@ -234,6 +234,8 @@ def test_it_is_bound_to_the_tensors_backend_even_in_a_graph(xp, mock_backend, ho
         (lambda xp, x: x.__array_namespace__(api_version="1999.12"), "2024.12"),
         (lambda xp, x: xp.asarray([1], copy=False), "needs a copy"),
         (lambda xp, x: xp.reshape(x.T, (6,), copy=False), "need a copy"),
+        (lambda xp, x: xp.tensordot(x, x, axes=-1), "negative"),
+        (lambda xp, x: xp.linspace(0, 1, 2.5), "a count"),
         (lambda xp, x: xp.zeros(1, dtype="float64"), "float64"),
         (lambda xp, x: xp.asarray(x, device="cpu"), "cuda:0"),
     ],
@@ -241,6 +243,11 @@ def test_it_is_bound_to_the_tensors_backend_even_in_a_graph(xp, mock_backend, ho
 def test_what_it_cannot_honour_is_refused_by_name(xp, misuse, message):
     with pytest.raises(treadle.TreadleError, match=message):
         misuse(xp, xp.ones((2, 3)))
+
+
+def test_clip_keeps_the_dtype_whatever_the_bounds(xp):
+    clipped = xp.clip(xp.asarray([100, -128], dtype=xp.int8), xp.asarray([0]))
+    assert (clipped.dtype, clipped.tolist()) == (xp.int8, [100, 0])
 
 
 def test_einops_works(xp):

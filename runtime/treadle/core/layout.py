@@ -158,7 +158,7 @@ def integers(op: str, name: str, values: Any) -> Shape:
 def axis_index(op: str, axis: Any, shape: Shape, extra: int = 0) -> int:
     """An axis of `shape` counted from the front. `extra` allows for axes that the op adds."""
     ndim = len(shape) + extra
-    if not hasattr(axis, "__index__") or not -ndim <= axis < ndim:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__") or not -ndim <= axis < ndim:
         raise ShapeError(f"{op}: axis {axis!r} does not exist in shape {shape}")
     return operator.index(axis) % ndim
 

@@ -20,12 +20,12 @@ def _is_signed(x: Expression) -> bool:
     return not x.dtype.startswith("uint")
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def subtract(a: Expression, b: Expression) -> Any:
     return a - b
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def multiply(a: Expression, b: Expression) -> Any:
     return a * b
 
@@ -126,7 +126,7 @@ def _integer_division(a: Expression, b: Expression) -> tuple[Expression, Express
     return where(would_trap, a * b, quotient), a - quotient * divisor
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def floor_divide(a: Expression, b: Expression) -> Any:
     if a.dtype.is_integer:
         quotient, rest = _integer_division(a, b)
@@ -138,7 +138,7 @@ def floor_divide(a: Expression, b: Expression) -> Any:
     return where(b == 0.0, a / b, formulas.copysign(floored, formulas.copysign(1.0, a) * b))
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def remainder(a: Expression, b: Expression) -> Any:
     rest = formulas.fmod(a, b) if a.dtype.is_float else _integer_division(a, b)[1]
     floored = where(_overshoots(rest, b), rest + b, rest)

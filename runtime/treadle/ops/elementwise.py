@@ -76,17 +76,17 @@ def elementwise(rule: Callable[..., Call]) -> Callable[[Callable[..., Expression
     return partial(Elementwise, rule)
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def add(a: Expression, b: Expression) -> Any:
     return a + b
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def sub(a: Expression, b: Expression) -> Any:
     return a - b
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def mul(a: Expression, b: Expression) -> Any:
     return a * b
 

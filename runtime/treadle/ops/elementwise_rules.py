@@ -91,6 +91,17 @@ def two_numbers(a: Any, b: Any) -> Call:
     return _pair(a, b, not_bools)
 
 
+def arithmetic(a: Any, b: Any) -> Call:
+    """`ids * 2.0` asks for floats. Integers, which wrap and cut, would give another answer."""
+    for number, other in (a, b), (b, a):
+        if isinstance(number, float) and isinstance(other, Layout) and other.dtype.is_integer:
+            raise DTypeError(
+                f"{number} is a float, but the tensor is {other}. "
+                "Convert the tensor with to_dtype, or write an integer"
+            )
+    return two_numbers(a, b)
+
+
 def two_floats(a: Any, b: Any) -> Call:
     return _pair(a, b, checks.floats)
 

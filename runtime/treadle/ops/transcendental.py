@@ -43,7 +43,7 @@ def _integer_power(a: Expression, b: Expression) -> Expression:
     return where((b < 0) & (a != 1) & (a != -1), 0, power)
 
 
-@elementwise(rules.two_numbers)
+@elementwise(rules.arithmetic)
 def pow(a: Expression, b: Expression) -> Any:
     if a.dtype.is_integer:
         return _integer_power(a, b)

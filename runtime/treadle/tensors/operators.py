@@ -43,10 +43,9 @@ def _reduction(name: str) -> Any:
 
     def method(self: "Operators", axis: Axes = None, keepdims: bool = False, **others: Any) -> Any:
         if others:
-            raise TypeError(
-                f"{name}: takes axis and keepdims, not {', '.join(others)}. "
-                "NumPy's own functions need a copy from to_numpy()"
-            )
+            from_numpy = "out" in others  # As `np.sum(tensor)` passes.
+            advice = ". NumPy's own functions need a copy from to_numpy()" if from_numpy else ""
+            raise TypeError(f"{name}: takes axis and keepdims, not {', '.join(others)}{advice}")
         return self.buffer.owner.apply(op, (self, axis, keepdims))
 
     return method
@@ -83,7 +82,8 @@ class Operators:
     sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))
 
     def __pow__(self, other: Any) -> Self:
-        if type(other) in (int, float) and other == 2:  # The commonest, and far cheaper this way.
+        keeps_dtype = type(other) is int or (type(other) is float and self.layout.dtype.is_float)
+        if keeps_dtype and other == 2:  # The commonest, and far cheaper this way.
             return self._apply(arithmetic.square)
         return self._apply(transcendental.pow, other)
 

@@ -272,6 +272,9 @@ class Tensor(Operand[Layout], Operators):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
         return self.buffer.owner.acting_for("__array_namespace__").array_namespace(api_version)
 

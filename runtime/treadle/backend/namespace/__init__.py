@@ -5,7 +5,7 @@ depend on the data, and the `linalg` and `fft` extensions.
 """
 
 import math
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from treadle.backend.dispatch import Dispatcher
 from treadle.backend.factory import Factory
@@ -15,12 +15,13 @@ from treadle.backend.namespace.manipulation import Manipulation
 from treadle.backend.namespace.statistics import Statistics
 from treadle.ops import PUBLIC, bind_ops
 from treadle.ops.elementwise import Elementwise
+from treadle.tensors.tensor import Tensor
 from treadle_interfaces import DataType, InvalidArgumentError
 
 VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12"
 """The editions of the standard that a caller may ask for."""
 
-_ELEMENTWISE = [name for name, op in PUBLIC.items() if isinstance(op, Elementwise)]
+_ELEMENTWISE = {name for name, op in PUBLIC.items() if isinstance(op, Elementwise)} - {"clip"}
 _ALIKE = (
     *("all", "any", "argsort", "broadcast_to", "expand_dims", "flip", "matmul", "max", "mean"),
     *("min", "repeat", "sort", "squeeze", "stack", "take", "take_along_axis", "tile", "tril"),
@@ -40,6 +41,10 @@ class Namespace(Creation, DataTypes, Manipulation, Statistics):
         vars(self).update({name: getattr(ops, name) for name in (*_ELEMENTWISE, *_ALIKE)})
         vars(self).update({str(dtype): dtype for dtype in DataType})
         self.real = self.conj = ops.positive
+
+    def clip(self, x: Tensor, /, min: Any = None, max: Any = None) -> Any:
+        """In the standard, the bounds have no say in the dtype."""
+        return self._ops.clip(x, min, max).to_dtype(x.dtype)
 
     def __array_namespace_info__(self) -> Info:
         return Info(self._dispatcher.device, self._dispatcher.capabilities)

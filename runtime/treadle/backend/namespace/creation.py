@@ -77,7 +77,7 @@ class Creation(Part):
         device: _Device = None,
         endpoint: bool = True,
     ) -> Tensor:
-        checks.number("linspace: num", num, "zero or more", lambda num: num >= 0)
+        checks.number("linspace: num", num, "a count", lambda n: isinstance(n, int) and n >= 0)
         values = np.linspace(start, stop, num, endpoint=endpoint)
         return self._factory.from_numpy(values, dtype, device)
 

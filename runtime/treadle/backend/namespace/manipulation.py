@@ -85,6 +85,8 @@ class Manipulation(Part):
     def tensordot(
         self, x1: Tensor, x2: Tensor, /, *, axes: int | Sequence[Sequence[int]] = 2
     ) -> Any:
+        if isinstance(axes, int) and axes < 0:
+            raise InvalidArgumentError(f"tensordot: a count of axes cannot be negative, got {axes}")
         pair: Any = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
         inner_shapes, outer_shapes, matrices = [], [], []
         for x, given in zip((x1, x2), pair, strict=True):
