@@ -1,3 +1,4 @@
+import signal
 import zlib
 
 import pytest
@@ -11,6 +12,11 @@ ALIKE_IN_EVERY_DTYPE = {
     *("any", "all", "prod", "argmin", "cumulative_sum"),
 }
 """Ops whose kernels differ little between dtypes. They take turns as elementwise functions do."""
+
+
+def pytest_configure():
+    # A shell's background job starts with Ctrl-C ignored, and some tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -1,5 +1,6 @@
 """The memory limit, and the accounts behind it."""
 
+import inspect
 import itertools
 import sys
 from collections.abc import Callable
@@ -39,7 +40,9 @@ def _interrupt(work: Callable[[], object], point: int) -> bool:
 
     def profile(frame: FrameType, event: str, _: object) -> None:
         nonlocal passed
-        if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("treadle."):
+        # Closing a generator counts as a call, but looks for no signal.
+        starts = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        if (starts or event == "c_return") and frame.f_globals["__name__"].startswith("treadle."):
             passed += 1
             if passed > point:
                 raise KeyboardInterrupt  # This also ends the profiling.
