@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from treadle.cpu.team import Team
     from treadle.warming import Family, Types
 
-_MOST_COMPILERS = 8
-"""Each process that compiles takes some hundreds of megabytes."""
+_COMPILER_BYTES = 768 << 20
+"""What a process that compiles can grow to over a whole `treadle warm`."""
 
 
 class CpuOptions(Options):
@@ -111,7 +111,8 @@ class CpuEngine(Engine):
         from treadle.cpu import library, variants
 
         needed = variants.of_families(families, types)
-        library.fill_cache(needed, min(self.threads, _MOST_COMPILERS))
+        _, free_bytes = self.memory()
+        library.fill_cache(needed, max(1, min(self.threads, free_bytes // _COMPILER_BYTES)))
 
     def stored_nbytes(self, layout: QuantLayout | CacheLayout) -> int:
         if isinstance(layout, QuantLayout):
