@@ -9,7 +9,8 @@ from benchmarks.harness import PROBE, PROBE_BYTES, race
 from benchmarks.peers import cpu_backend
 from treadle import ComputeBackend
 from treadle.core.jobs import current
-from treadle.cpu.plan import Executable, Plan
+from treadle.cpu.executable import Executable
+from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     LANES,
@@ -68,7 +69,7 @@ def _runner(backend: Any, tensor: Any, kernel: Any, chunks: int, *args: Any) -> 
     plan.step(kernel, chunks, *args, source, plan.scratch((chunks, 256), tensor.dtype))
     plan.nanoseconds = 1e9
     operands = tensor, backend.factory.empty(plan.scratch_nbytes, "uint8")
-    return partial(Executable(plan, backend.engine.team), operands, current.job)
+    return partial(Executable.of(plan, backend.engine.team), operands, current.job)
 
 
 def memory_probe(backend: ComputeBackend) -> dict[str, Callable[[], None]]:
