@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from treadle.engine import Engine
@@ -19,9 +20,6 @@ class Rewrite:
 
     def __init__(self, graph: Dataflow, engine: Engine) -> None:
         self._graph, self._engine = graph, engine
-        self.nodes = [node for node in graph.nodes if not node.touches(graph.mutable)]
-        """Those that may be fused."""
-        self._free = set(self.nodes)
         self._positions = {node: at for at, node in enumerate(graph.nodes)}
         self._producers = {out.buffer: node for node in graph.nodes for out in node.outputs}
         self._readers: defaultdict[Buffer, list[Node | None]] = defaultdict(list)
@@ -31,6 +29,11 @@ class Rewrite:
                 self._readers[operand.buffer].append(node)
         for result in graph.results:
             self._readers[result.buffer].append(None)
+        pinned = {self._producers.get(buffer) for buffer in graph.mutable}
+        pinned.update(*(self._readers[buffer] for buffer in graph.mutable))
+        self.nodes = [node for node in graph.nodes if node not in pinned]
+        """Those that may be fused."""
+        self._free = set(self.nodes)
         self._replacements: dict[Node, Node | None] = {}
         self._calls: dict[tuple[Any, ...], Call | None] = {}
         """Layers repeat, so each distinct fused call is made, and offered to the engine, once."""
@@ -60,23 +63,21 @@ class Rewrite:
         if self._engine.keeps_order and order != tuple(range(order[0], order[0] + len(order))):
             return
         made = {output.buffer: output for member in members for output in member.outputs}
-        inputs = {
-            identity(operand): operand
-            for member in members
-            for operand in member.inputs
-            if operand.buffer not in made
-        }
-        numbers = {key: at for at, key in enumerate([*inputs, *made])}
-
-        def number_of(operand: Operand[Any]) -> int:
-            return numbers[operand.buffer if operand.buffer in made else identity(operand)]
-
-        parts = tuple([Part(each.call, tuple(map(number_of, each.inputs))) for each in members])
+        operands = [operand for member in members for operand in member.inputs]
+        names = [x.buffer if x.buffer in made else identity(x) for x in operands]
+        inputs = {name: x for name, x in zip(names, operands, strict=True) if name not in made}
+        numbers = {name: at for at, name in enumerate([*inputs, *made])}
         inside = set(members)
         escaping = [value for value in made if not inside.issuperset(self._readers[value])]
-        key = kind, parts, tuple([numbers[value] for value in escaping])
+        sources = tuple([numbers[name] for name in names])
+        results = tuple([numbers[value] for value in escaping])
+        key = kind, tuple([member.call for member in members]), sources, results
         if key not in self._calls:
-            offered = fused_call(kind, [operand.layout for operand in inputs.values()], *key[1:])
+            rest = iter(sources)
+            parts = tuple(
+                Part(each.call, tuple(islice(rest, len(each.inputs)))) for each in members
+            )
+            offered = fused_call(kind, [x.layout for x in inputs.values()], parts, results)
             self._calls[key] = offered if self._engine.takes(offered) else None
         if (call := self._calls[key]) is None:
             return

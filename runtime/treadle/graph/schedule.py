@@ -58,7 +58,7 @@ class Schedule:
 
 def _left_in_place(graph: Dataflow) -> dict[Buffer, int]:
     """The values that cost more to copy than their steps cost to launch, and their numbers."""
-    touches = Counter(x.buffer for node in graph.nodes for x in (*node.inputs, *node.outputs))
+    touches = Counter([x.buffer for node in graph.nodes for x in node.inputs + node.outputs])
     arguments = {argument.buffer for argument in graph.arguments}
     chosen: dict[Buffer, int] = {}
     for at, tensor in enumerate([*graph.arguments, *graph.results]):
