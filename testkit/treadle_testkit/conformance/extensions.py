@@ -21,7 +21,12 @@ from treadle_interfaces import (
 from treadle_testkit.conformance.base import Suite, needs
 from treadle_testkit.conformance.extended_cases import EXTENDED
 from treadle_testkit.conformance.placing import place, widened
-from treadle_testkit.conformance.quantized import MAX_ERROR, random_weight, relative_error
+from treadle_testkit.conformance.quantized import (
+    MAX_ERROR,
+    random_weight,
+    relative_error,
+    rounding_bound,
+)
 from treadle_testkit.conformance.record import Known, f32, float_ones, i32
 from treadle_testkit.conformance.records import RECORDS
 from treadle_testkit.conformance.samples import Arguments, Draw, Pages
@@ -120,13 +125,14 @@ class ExtensionTests(Suite):
     ) -> None:
         random = np.random.default_rng(self.seed)
         weight, values = random_weight(backend, qtype, 3, 37, 256)
-        for shape in (1, 256), (9, 2, 256):
+        for shape in (1, 256), (9, 2, 256), (48, 2, 256):
             x = random.standard_normal(shape, np.float32)
             ids = i32(random.integers(3, size=(len(x), 2)))
             with unless_refused(backend, "linear"):
                 result = backend.ops.linear(place(backend, x), weight, experts=place(backend, ids))
             expected = RECORDS["linear"].reference(widened(x), values, experts=ids)
-            assert relative_error(result.to_numpy(), expected) < MAX_ERROR
+            assert_close(result, expected, atol=rounding_bound(x, values))
+        assert relative_error(result.to_numpy(), expected) < MAX_ERROR
 
     @pytest.mark.parametrize(("tokens", "outputs"), [(1, 2), (9, 2), (1, 0)])
     def test_an_expert_out_of_range_is_an_error(

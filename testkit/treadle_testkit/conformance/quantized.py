@@ -32,6 +32,13 @@ def random_weight(
     return backend.weights.put_quantized("w", data, qtype, shape, replace=True), widened(values)
 
 
+def rounding_bound(x: Array, values: Array) -> float:
+    """For each result. `MAX_ERROR` is an average, which only many rows can measure."""
+    # Rounding to 8 bits moves each x by at most 1/254 of the largest; these add at random.
+    spread = np.abs(x).max(initial=0) / 254 * np.linalg.norm(values, axis=-1).max()
+    return float(3 * spread)
+
+
 def _half(value: float) -> bytes:
     return np.array(value, "<f2").tobytes()
 
@@ -93,9 +100,7 @@ class QuantizedTests(Suite):
         for rows, outputs in (0, 5), (1, 1), (1, 37), (3, 16), (5, 67), (19, 33):
             weight, values = random_weight(backend, qtype, outputs, length)
             x = self._gaussian(rows, length)
-            # Rounding to 8 bits moves each x by at most 1/254 of the largest; these add at random.
-            spread = np.abs(x).max(initial=0) / 254 * np.linalg.norm(values, axis=1).max()
-            assert_close(_product(backend, x, weight), x @ values.T, atol=3 * spread)
+            assert_close(_product(backend, x, weight), x @ values.T, atol=rounding_bound(x, values))
 
     def test_a_stack_is_indexed_by_expert(self, backend: ComputeBackend, qtype: QuantType) -> None:
         needs(backend, ops=["linear"])
