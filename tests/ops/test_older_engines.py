@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from treadle import UnsupportedError
-from treadle.engine import EXTENSIONS
+from treadle.engine import COMPOSED, EXTENSIONS
 from treadle.ops import PUBLIC
 
 
@@ -62,3 +62,11 @@ def test_argmax_keeps_its_axis_without_the_engine(older):
 def test_arange_is_uploaded(older):
     assert older.factory.arange(np.int8(5), 0, -2).tolist() == [5, 3, 1]
     older.calls.assert_called("arange", times=0)
+
+
+def test_what_the_release_composed_is_still_composed():
+    released = (
+        "linear tanh relu silu silu_mul gelu softmax mean layer_norm rms_norm add_rms_norm "
+        "stack attention"
+    )
+    assert COMPOSED.issuperset(released.split())

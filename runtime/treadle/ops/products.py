@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.core.layout import Layout, QuantLayout, dense
 from treadle.ops import checks
+from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, gives
 from treadle_interfaces import DataType, DTypeError, ShapeError
 
@@ -78,6 +79,15 @@ def linear(
     if bias is not None:
         checks.shaped("bias", checks.floats("bias", bias), (outputs,), "the weight's rows")
     return gives(dense((*x.shape[:-1], outputs), x.dtype), precise=precise)
+
+
+@linear.composed(needs="matmul add")
+def _composed_linear(
+    ops: Composer, x: Value, weight: Value, bias: Value | None, precise: bool
+) -> Value:
+    rows = ops.wide(x).reshape((prod(x.shape[:-1]), x.shape[-1]))
+    product = ops.shifted(ops.matmul(rows, ops.wide(weight), True), bias)
+    return ops.cast(x.dtype, product).reshape((*x.shape[:-1], weight.shape[0]))
 
 
 @Op
