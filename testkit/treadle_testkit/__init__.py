@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from treadle_testkit.backend import MockBackend, StandIn
     from treadle_testkit.calls import CallLog, CallRecord
+    from treadle_testkit.checkpoints import write_checkpoint
     from treadle_testkit.gpus import GPUS
     from treadle_testkit.helpers import assert_close, no_leaks, random_quantized
     from treadle_testkit.script import Gate, Script
@@ -27,12 +28,13 @@ __all__ = [
     "assert_close",
     "no_leaks",
     "random_quantized",
+    "write_checkpoint",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for part in "calls", "gpus", "helpers", "script", "tensor", "backend":
+        for part in "calls", "gpus", "helpers", "script", "tensor", "backend", "checkpoints":
             module = import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return getattr(module, name)

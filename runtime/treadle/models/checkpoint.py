@@ -1,0 +1,156 @@
+"""A model that has been checked from its settings and headers, and is ready to load."""
+
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from os import PathLike
+from typing import Any, Generic, TypeVar
+
+from anyio.to_thread import run_sync
+
+from treadle import ComputeBackend, DataType, DTypeError, DTypeLike, QuantLike, QuantType
+from treadle.models import fp8
+from treadle.models.errors import ModelError
+from treadle.models.family import find_family
+from treadle.models.matching import match, refuse_leftovers, spellings
+from treadle.models.progress import loading_bar
+from treadle.models.source import Source, locate
+from treadle.models.tensors import Home, Manifest, Module, Tensors
+from treadle.weights import ModelInfo, Recipe
+
+Network = TypeVar("Network", bound=Module)
+
+_loads = itertools.count()
+
+
+class Checkpoint(Generic[Network]):
+    """A network, and the plan that fills it from a source's files. Making one reads no weights."""
+
+    def __init__(
+        self,
+        source: Source,
+        build: Callable[[Tensors], Network],
+        *,
+        config: Mapping[str, Any],
+        rename: Callable[[str], str] = str,
+        quantize: QuantLike | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> None:
+        self.source, self.config = source, config
+        self._quantize, self._dtype = quantize, None if dtype is None else DataType.parse(dtype)
+        if self._dtype is not None and not self._dtype.is_float:
+            raise DTypeError(f"a model's dtype must be a float type, got {self._dtype}")
+        scaling = fp8.read_fp8(config, source.name)
+        stored = source.inspect().tensors
+        spelled = spellings(stored, rename, source.name)
+        self._manifest = Manifest(spelled.keys(), ignored=[fp8.ACTIVATION_SCALES])
+        self.network = build(Tensors(self._manifest))
+        self.recipes = {
+            name: self._as_asked(name, fp8.with_scales(recipe, stored, scaling, source.name))
+            for name, recipe in match(self._manifest, spelled, stored, source.name).items()
+        }
+        used = {name for recipe in self.recipes.values() for name in _inputs(recipe)}
+        refuse_leftovers(self._manifest, spelled, used, source.name)
+        self.weights: ModelInfo = source.inspect().planned(self.recipes)
+        """What loading will store."""
+
+    def _as_asked(self, name: str, recipe: Recipe) -> Recipe:
+        quantize = self._quantize if self._manifest.requests[name].quantizable else None
+        return replace(recipe, quantize=quantize, dtype=self._dtype)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(isinstance(each.loads_as, QuantType) for each in self.weights.tensors.values())
+
+    def activations(self, accelerated: bool) -> DataType:
+        """float32, unless `dtype` was given, or a GPU runs the checkpoint's own float type."""
+        if self._dtype is not None:
+            return self._dtype
+        if self.is_quantized or not accelerated:
+            return DataType.FLOAT32
+        memory = Counter[DataType]()
+        for tensor in self.weights.tensors.values():
+            memory[DataType.parse(str(tensor.loads_as))] += tensor.memory
+        return memory.most_common(1)[0][0]
+
+    @asynccontextmanager
+    async def loaded(
+        self,
+        backend: ComputeBackend,
+        *,
+        progress: bool = True,
+        only: Collection[str] | None = None,
+        prefix: str | None = None,
+    ) -> AsyncIterator[Network]:
+        """Download and load the weights, or those of `recipes` in `only`. Leaving frees them."""
+        manifest = self._manifest
+        if manifest.loaded_at is not None:
+            raise ModelError(f"{self.source.name}: this checkpoint is already loaded")
+        prefix = f"model{next(_loads)}." if prefix is None else prefix
+        recipes = self.recipes if only is None else {name: self.recipes[name] for name in only}
+        manifest.loaded_at = Home(backend, prefix, self.activations(backend.is_accelerated))
+        names: list[str] = []
+        try:
+            path = await run_sync(self.source.download, progress, abandon_on_cancel=True)
+            with loading_bar(self.source.name, progress) as show:
+                await backend.weights.load(path, prefix, recipes=recipes, progress=show)
+            names = [*recipes, *manifest.derived]
+            await backend.run(self._derive)
+            yield self.network
+        finally:
+            manifest.loaded_at = None
+            for name in names:
+                if prefix + name in backend.weights:  # A shutdown has already removed them.
+                    backend.weights.remove(prefix + name)
+
+    def _derive(self) -> None:
+        backend, prefix, _ = self._manifest.home
+        for name, make in self._manifest.derived.items():
+            backend.weights.put(prefix + name, make())
+
+
+def _inputs(recipe: Recipe) -> list[str]:
+    """The file's tensors that a recipe reads."""
+    parts = recipe.tensor, recipe.scale or ()
+    return [name for part in parts for name in ([part] if isinstance(part, str) else part)]
+
+
+def read_checkpoint(
+    source: Source | str | PathLike[str],
+    kind: type[Network],
+    *,
+    quantize: QuantLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Checkpoint[Network]:
+    """Check a model of a known family, whose network must be a `kind`. It blocks."""
+    source = source if isinstance(source, Source) else locate(source)
+    where = f"{source.name}, config.json"
+    config = source.json("config.json")
+    if not isinstance(config, dict):
+        raise ModelError(f"{source.name} has no config.json with the model's settings")
+    family = find_family(config.get("model_type"), where)
+    if not issubclass(family.network, kind):
+        raise ModelError(
+            f"{source.name} is a {family.model_type} model, which is not a {kind.__name__}"
+        )
+    settings = family.settings.parse(config, where)
+    network: Callable[..., Network] = family.network
+    return Checkpoint(
+        source,
+        lambda tensors: network(tensors, settings),
+        config=config,
+        rename=family.rename,
+        quantize=quantize,
+        dtype=dtype,
+    )
+
+
+def tensor_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The tensors that a checkpoint with this `config.json` must hold."""
+    family = find_family(config.get("model_type"), "config")
+    manifest = Manifest(available=())
+    network: Callable[..., Module] = family.network
+    network(Tensors(manifest), family.settings.parse(config, "config"))
+    return manifest.shapes

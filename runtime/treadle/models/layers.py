@@ -1,0 +1,86 @@
+"""The layers that every kind of network shares."""
+
+from typing import Literal, TypeAlias
+
+from treadle import TensorLike, TensorOps
+from treadle.models.tensors import Module, Parameter, Tensors
+
+Activation: TypeAlias = Literal[
+    "silu", "swish", "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"
+]
+"""As transformers names them."""
+
+
+def activate(ops: TensorOps, activation: Activation, x: TensorLike) -> TensorLike:
+    match activation:
+        case "silu" | "swish":
+            return ops.silu(x)
+        case "relu":
+            return ops.relu(x)
+        case "gelu":
+            return ops.gelu(x)
+        case "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh":
+            return ops.gelu(x, "tanh")
+
+
+def _value(parameter: Parameter | None) -> TensorLike | None:
+    return None if parameter is None else parameter.value
+
+
+class Linear(Module):
+    """`rows` takes some of the outputs of a fused matrix. A `transposed` one is `[in, out]`."""
+
+    def __init__(
+        self,
+        tensors: Tensors,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        *,
+        quantizable: bool = True,
+        rows: range | None = None,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__(tensors)
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        self.weight = tensors.take(
+            "weight", shape, quantizable=quantizable, rows=rows, transpose=transposed
+        )
+        self.bias = tensors.take("bias", (outputs,), rows=rows) if bias else None
+
+    def __call__(self, x: TensorLike) -> TensorLike:
+        return self.ops.linear(x, self.weight.value, _value(self.bias))
+
+
+class Embedding(Module):
+    def __init__(self, tensors: Tensors, count: int, width: int, quantizable: bool = True) -> None:
+        super().__init__(tensors)
+        self.weight = tensors.take("weight", (count, width), quantizable=quantizable)
+
+    def __call__(self, ids: TensorLike) -> TensorLike:
+        return self.ops.embedding(self.weight.value, ids, self.tensors.dtype)
+
+    def project(self, x: TensorLike) -> TensorLike:
+        """The table as an output layer that is tied to it."""
+        return self.ops.linear(x, self.weight.value)
+
+
+class RMSNorm(Module):
+    """`offset` is added to the stored weight."""
+
+    def __init__(self, tensors: Tensors, width: int, eps: float, offset: float = 0.0) -> None:
+        super().__init__(tensors)
+        self.weight, self.eps = tensors.take("weight", (width,), offset=offset), eps
+
+    def __call__(self, x: TensorLike) -> TensorLike:
+        return self.ops.rms_norm(x, self.weight.value, self.eps)
+
+
+class LayerNorm(Module):
+    def __init__(self, tensors: Tensors, width: int, eps: float) -> None:
+        super().__init__(tensors)
+        self.weight, self.bias = tensors.take("weight", (width,)), tensors.take("bias", (width,))
+        self.eps = eps
+
+    def __call__(self, x: TensorLike) -> TensorLike:
+        return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)

@@ -1,0 +1,135 @@
+"""How a network asks for its tensors, before any has been read."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from treadle import ComputeBackend, DataType, NotInitializedError, TensorOps, Weight
+from treadle.weights import Recipe
+
+
+class Request(NamedTuple):
+    """One weight that a network needs."""
+
+    recipe: Recipe
+    shape: tuple[int, ...]
+    """Of each tensor that the recipe names, as the file has it."""
+    quantizable: bool
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        names = self.recipe.tensor
+        return (names,) if isinstance(names, str) else names
+
+
+class Home(NamedTuple):
+    """Where a network's weights have been loaded."""
+
+    backend: ComputeBackend
+    prefix: str
+    dtype: DataType
+    """Of the activations."""
+
+
+@dataclass
+class Manifest:
+    """All that a network has said about a checkpoint's tensors."""
+
+    available: Collection[str]
+    requests: dict[str, Request] = field(default_factory=dict)
+    derived: dict[str, Callable[[], ArrayLike]] = field(default_factory=dict)
+    ignored: list[str] = field(default_factory=list)
+    """Regular expressions for the whole names of tensors that the reference never uses."""
+    loaded_at: Home | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each tensor that the files must hold."""
+        return {name: each.shape for each in self.requests.values() for name in each.tensors}
+
+    @property
+    def home(self) -> Home:
+        if self.loaded_at is None:
+            raise NotInitializedError("this model is not loaded. Use it inside `async with`")
+        return self.loaded_at
+
+
+class Parameter:
+    """A weight that has been asked for. It has a `value` while its model is loaded."""
+
+    def __init__(self, manifest: Manifest, name: str) -> None:
+        self._manifest, self.name = manifest, name
+
+    @property
+    def value(self) -> Weight:
+        backend, prefix, _ = self._manifest.home
+        return backend.weights[prefix + self.name]
+
+
+class Tensors:
+    """The tensors of a checkpoint whose names start with one path, such as `model.layers.0`."""
+
+    def __init__(self, manifest: Manifest, path: str = "") -> None:
+        self._manifest, self._path = manifest, path
+
+    def at(self, name: str) -> "Tensors":
+        return Tensors(self._manifest, f"{self._path}{name}.")
+
+    def has(self, name: str) -> bool:
+        return self._path + name in self._manifest.available
+
+    def take(
+        self,
+        name: str | Sequence[str],
+        shape: Sequence[int],
+        *,
+        quantizable: bool = False,
+        rows: range | None = None,
+        transpose: bool = False,
+        offset: float = 0.0,
+    ) -> Parameter:
+        """Ask for a tensor that has `shape` in the file, or for a stack of several such.
+
+        `rows`, `transpose` and `offset` change it as it loads, as in `treadle.weights.Recipe`.
+        """
+        tensor: str | tuple[str, ...]
+        if isinstance(name, str):
+            tensor = stored = self._path + name
+        else:
+            tensor = tuple(self._path + each for each in name)
+            stored = f"{tensor[0]}[stack of {len(tensor)}]"
+        if rows is not None:
+            stored += f"[{rows.start}:{rows.stop}]"
+        recipe = Recipe(tensor, rows=rows, transpose=transpose, offset=offset)
+        self._manifest.requests[stored] = Request(recipe, tuple(shape), quantizable)
+        return Parameter(self._manifest, stored)
+
+    def derive(self, name: str, make: Callable[[], ArrayLike]) -> Parameter:
+        """A table that no file holds. `make` is called once the other weights have values."""
+        self._manifest.derived[self._path + name] = make
+        return Parameter(self._manifest, self._path + name)
+
+    def ignore(self, *patterns: str) -> None:
+        """Accept leftovers that change no result. Each pattern is matched with a whole name."""
+        self._manifest.ignored += patterns
+
+    @property
+    def backend(self) -> ComputeBackend:
+        return self._manifest.home.backend
+
+    @property
+    def dtype(self) -> DataType:
+        return self._manifest.home.dtype
+
+
+class Module:
+    """A part of a network. Its constructor asks for tensors, and its methods compute."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    @property
+    def ops(self) -> TensorOps:
+        return self.tensors.backend.ops
