@@ -48,6 +48,7 @@ from treadle_interfaces.values import (
     LoadProgress,
     QuantLike,
     QuantType,
+    Recipe,
     Scalar,
     ShapeLike,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "QuantLike",
     "QuantType",
     "QuantizedTensor",
+    "Recipe",
     "Scalar",
     "ShapeError",
     "ShapeLike",

@@ -1,6 +1,15 @@
 """A backend and its parts."""
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sequence, ValuesView
+from collections.abc import (
+    Callable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from os import PathLike
 from types import TracebackType
 from typing import (
@@ -19,7 +28,14 @@ from numpy.typing import ArrayLike, NDArray
 from treadle_interfaces.models import BackendCapabilities, BackendStatus, MemoryInfo
 from treadle_interfaces.ops import TensorOps
 from treadle_interfaces.tensors import QuantizedTensor, TensorFactory, TensorLike
-from treadle_interfaces.values import Device, DeviceLike, LaunchConfig, LoadProgress, QuantLike
+from treadle_interfaces.values import (
+    Device,
+    DeviceLike,
+    LaunchConfig,
+    LoadProgress,
+    QuantLike,
+    Recipe,
+)
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -110,11 +126,13 @@ class WeightStore(Protocol):
         progress: Callable[[LoadProgress], object] | None = None,
         replace: bool = False,
         only: Iterable[str] | None = None,
+        recipes: Mapping[str, Recipe] | None = None,
     ) -> dict[str, Any]:
         """Load a GGUF file, a safetensors file or a model folder, and return its metadata.
 
         It runs off the loop, and so does `progress`. If it fails or is cancelled, the store is
-        unchanged. `only` lists the tensors to load, by their names in the file.
+        unchanged. `only` lists the tensors to load, by their names in the file. `recipes` takes
+        the place of `only` and `quantize`: it names the weights, and says how to make each.
         """
 
     def remove(self, name: str) -> None:

@@ -204,3 +204,31 @@ ShapeLike: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | Sequence[int] | None
 """One axis, several, or None for all."""
 Scalar: TypeAlias = bool | int | float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How `weights.load` makes one weight from a file's tensors, as they stream in.
+
+    The steps run in this order: scale, offset, transpose, take rows, stack, convert.
+    """
+
+    tensor: str | tuple[str, ...]
+    """A name in the file. Several are stacked along a new first axis."""
+    rows: range | None = None
+    """Only these rows of each matrix, or these values of a vector."""
+    transpose: bool = False
+    """Swap the last two axes."""
+    scale: str | tuple[str, ...] | None = None
+    """For each tensor, the tensor of its scales: one, one for each row, or one for each block.
+
+    Rows and blocks are those of the file, before any transposing.
+    """
+    scale_block: tuple[int, int] | None = None
+    """The rows and columns that share a scale. Without it, blocks must divide the matrix evenly."""
+    offset: float = 0.0
+    """Added to each value, in float32."""
+    dtype: DTypeLike | None = None
+    """Floats are stored as this. By default, float32 if scaled or offset, else as in the file."""
+    quantize: QuantLike | None = None
+    """As `load`'s own. A weight that no format can hold is stored as `dtype`."""

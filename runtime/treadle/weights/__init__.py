@@ -1,5 +1,7 @@
 """The named store, and the files that fill it."""
 
+from treadle.weights.filesystem import FileSystem
 from treadle.weights.inspection import ModelInfo, TensorInfo, inspect
+from treadle_interfaces import Recipe
 
-__all__ = ["ModelInfo", "TensorInfo", "inspect"]
+__all__ = ["FileSystem", "ModelInfo", "Recipe", "TensorInfo", "inspect"]

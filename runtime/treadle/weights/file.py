@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from treadle.core.layout import Shape, dense
 from treadle.core.sizes import aligned
 from treadle.weights import types
+from treadle.weights.filesystem import FileSystem
 from treadle_interfaces import DataType, MissingFileError, ShapeError, WeightFileError
 
 MAX_HEADER_BYTES = 128 << 20
@@ -61,6 +62,10 @@ class File:
                         f"and now has {status.st_size:,}"
                     )
 
+    def sibling(self, path: Path) -> "File":
+        """Another file of the same file system."""
+        return File(path)
+
     def error(self, reason: str) -> WeightFileError:
         return WeightFileError(f"{self.path}: {reason}")
 
@@ -100,6 +105,23 @@ class File:
                 f"the file has {self.size:,} bytes, but its header accounts for {padded_end:,}. "
                 "A download may have restarted partway: delete the file, and download it again"
             )
+
+
+class RemoteFile(File):
+    """A file of a caller's own file system."""
+
+    def __init__(self, path: Path, filesystem: FileSystem) -> None:
+        self.path, self._filesystem = path, filesystem
+        with accessing(path):
+            self.size = filesystem.size(path)
+
+    @contextmanager
+    def open(self) -> Iterator[BufferedReader]:
+        with accessing(self.path), self._filesystem.open(self.path) as stream:
+            yield stream
+
+    def sibling(self, path: Path) -> File:
+        return RemoteFile(path, self._filesystem)
 
 
 class Entry(NamedTuple):

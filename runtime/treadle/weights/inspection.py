@@ -1,16 +1,21 @@
 """Looking at a model before loading it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle import quant
 from treadle.core.layout import Layout, QuantLayout
 from treadle.core.sizes import aligned
 from treadle.quant.rewiring import way_back
-from treadle_interfaces import DataType, QuantLike, QuantType
+from treadle.weights.filesystem import FileSystem
+from treadle_interfaces import DataType, QuantLike, QuantType, Recipe
+
+if TYPE_CHECKING:
+    from treadle.weights.file import Entry
 
 
 @dataclass(frozen=True)
@@ -36,26 +41,44 @@ class ModelInfo:
     parameters: int
     file_nbytes: int
     memory: int
+    _entries: Sequence["Entry"] = field(default=(), repr=False, compare=False)
+
+    def planned(self, recipes: Mapping[str, Recipe]) -> "ModelInfo":
+        """What `weights.load` would store with these recipes. It raises what that would."""
+        return _describe(self._entries, self.metadata, recipes)
 
 
-def inspect(path: str | PathLike[str], quantize: QuantLike | None = None) -> ModelInfo:
+def inspect(
+    path: str | PathLike[str],
+    quantize: QuantLike | None = None,
+    *,
+    filesystem: FileSystem | None = None,
+) -> ModelInfo:
     """Describe anything that `weights.load` takes, from its headers alone.
 
     It blocks while it reads them, and raises what `load` would for a damaged or incomplete model.
     """
     from treadle.weights.model import read_model
-    from treadle.weights.transfer import loaded_layout
+    from treadle.weights.plan import plain_recipes
 
     qtype = None if quantize is None else quant.encodable(quantize)
-    entries, metadata = read_model(path)
+    entries, metadata = read_model(path, filesystem)
+    return _describe(entries, metadata, plain_recipes(entries, qtype))
+
+
+def _describe(
+    entries: Sequence["Entry"], metadata: dict[str, Any], recipes: Mapping[str, Recipe]
+) -> ModelInfo:
+    from treadle.weights.plan import plan_weights
+
     tensors = {}
-    for entry in entries:
-        layout = loaded_layout(entry, qtype)
-        tensors[entry.name] = TensorInfo(
-            shape=entry.shape,
+    for plan in plan_weights(entries, recipes):
+        layout, entry = plan.layout, plan.parts[0].entry
+        tensors[plan.name] = TensorInfo(
+            shape=layout.shape,
             file=entry.file.path,
             file_type=entry.kind.name,
-            file_nbytes=entry.nbytes,
+            file_nbytes=plan.file_nbytes,
             loads_as=layout.dtype if isinstance(layout, Layout) else layout.qtype,
             memory=aligned(_estimate(layout)),
         )
@@ -65,6 +88,7 @@ def inspect(path: str | PathLike[str], quantize: QuantLike | None = None) -> Mod
         parameters=sum(prod(tensor.shape) for tensor in tensors.values()),
         file_nbytes=sum(tensor.file_nbytes for tensor in tensors.values()),
         memory=sum(tensor.memory for tensor in tensors.values()),
+        _entries=entries,
     )
 
 

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from treadle.core.jobs import current
 from treadle.weights import gguf_header, safetensors_header
-from treadle.weights.file import MAX_SHARDS, MAX_TENSORS, Entry, File, Header, accessing
+from treadle.weights.file import MAX_SHARDS, MAX_TENSORS, Entry, File, Header, RemoteFile, accessing
+from treadle.weights.filesystem import FileSystem
 from treadle_interfaces import InvalidArgumentError, MissingFileError, WeightFileError
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5,6})(?P<suffix>\.\w+)")
@@ -36,30 +37,34 @@ _IMPOSTORS = {
 }
 
 
-def read_model(location: str | os.PathLike[str]) -> Header:
+def read_model(location: str | os.PathLike[str], filesystem: FileSystem | None = None) -> Header:
     """The headers of a file, of all the shards that belong with it, or of a folder's model."""
     if not isinstance(location, str | os.PathLike) or "\0" in (name := os.fsdecode(location)):
         raise InvalidArgumentError(f"expected the path of a model, got {location!r:.80}")
     # Links stay unresolved: in the Hugging Face cache, only they have the shards' names.
     path = Path(name)
-    if re.fullmatch(r"[\w-]+/[\w.-]+", name) and not os.path.lexists(path.parent):
-        raise MissingFileError(f"{name} does not exist. If it is a Hub name, download it first")
-    in_folder = os.path.isdir(path)
-    file = File(_choose(path) if in_folder else path)
+    if filesystem is None:
+        if re.fullmatch(r"[\w-]+/[\w.-]+", name) and not os.path.lexists(path.parent):
+            raise MissingFileError(f"{name} does not exist. If it is a Hub name, download it first")
+        in_folder = os.path.isdir(path)
+        file = File(_choose(path, os.listdir) if in_folder else path)
+    else:
+        in_folder = filesystem.isdir(path)
+        file = RemoteFile(_choose(path, filesystem.listdir) if in_folder else path, filesystem)
     match _identify(file):
         case "gguf":
             return _merge(_gguf_shards(file))
         case "index":
             return _merge(_indexed_shards(file))
         case "safetensors":
-            paths = _siblings(file.path) if in_folder else [path]
-            return _merge(_read_shard(shard, "safetensors") for shard in paths)
+            paths = _siblings(file) if in_folder else [path]
+            return _merge(_read_shard(file.sibling(shard), "safetensors") for shard in paths)
 
 
-def _choose(folder: Path) -> Path:
+def _choose(folder: Path, listdir: Callable[[Path], list[str]]) -> Path:
     """The file that stands for a folder's model."""
     with accessing(folder):
-        names = sorted(os.listdir(folder))
+        names = sorted(listdir(folder))
     for pattern in _FOLDER_PREFERENCE:
         matches = [name for name in names if re.fullmatch(pattern, name)]
         models = {_SHARD.sub(r"\g<stem> \g<count>", name): name for name in reversed(matches)}
@@ -89,21 +94,21 @@ def _identify(file: File) -> Literal["gguf", "safetensors", "index"]:
     )
 
 
-def _siblings(path: Path) -> list[Path]:
+def _siblings(file: File) -> list[Path]:
     """All the shards that a name such as `model-00002-of-00003.gguf` implies."""
+    path = file.path
     match = _SHARD.fullmatch(path.name)
     if match is None or not 1 <= int(match["number"]) <= int(match["count"]):
         return [path]
-    File(path).require_within(int(match["count"]), MAX_SHARDS, "shards")
+    file.require_within(int(match["count"]), MAX_SHARDS, "shards")
     return [
         path.with_name(f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}")
         for number in range(1, int(match["count"]) + 1)
     ]
 
 
-def _read_shard(path: Path, kind: Literal["gguf", "safetensors"]) -> Header:
+def _read_shard(file: File, kind: Literal["gguf", "safetensors"]) -> Header:
     current.job.checkpoint()
-    file = File(path)
     if _identify(file) != kind:
         raise file.error(f"this shard is not a {kind} file, as the rest of the model is")
     return gguf_header.read(file) if kind == "gguf" else safetensors_header.read(file)
@@ -114,13 +119,15 @@ def _gguf_shards(file: File) -> list[Header]:
     count = given.metadata.get("split.count", 1)
     if count in (0, 1):  # Merging shards leaves 0.
         return [given]
-    paths = _siblings(file.path)
+    paths = _siblings(file)
     if len(paths) != count:
         raise file.error(
             f"this is one of {count!r:.20} shards, but its name does not lead to the others. "
             "Shards have names like model-00001-of-00003.gguf"
         )
-    shards = [given if path == file.path else _read_shard(path, "gguf") for path in paths]
+    shards = [
+        given if path == file.path else _read_shard(file.sibling(path), "gguf") for path in paths
+    ]
     total = sum(len(shard.entries) for shard in shards)
     for number, (path, shard) in enumerate(zip(paths, shards, strict=True)):
         for key, value in ("no", number), ("count", count), ("tensors.count", total):
@@ -136,7 +143,7 @@ def _indexed_shards(index: File) -> Iterable[Header]:
     homes = safetensors_header.read_index(index)
     absent = dict(homes)
     for name in sorted(set(homes.values())):
-        entries, metadata = _read_shard(index.path.parent / name, "safetensors")
+        entries, metadata = _read_shard(index.sibling(index.path.parent / name), "safetensors")
         # Where shards repeat a tensor, the index says which copy counts.
         entries = [entry for entry in entries if homes.get(entry.name, name) == name]
         for entry in entries:

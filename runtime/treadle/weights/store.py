@@ -5,11 +5,10 @@ import threading
 import traceback
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from contextlib import contextmanager
-from functools import partial
 from inspect import iscoroutinefunction
 from math import prod
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from numpy.typing import ArrayLike
 
@@ -31,9 +30,13 @@ from treadle_interfaces import (
     LoadProgress,
     QuantLike,
     QuantType,
+    Recipe,
     ShapeError,
     WeightNotFoundError,
 )
+
+if TYPE_CHECKING:
+    from treadle.weights.plan import Plan
 
 _WIDENED = {"int16": DataType.INT32, "uint16": DataType.INT32, "uint64": DataType.INT64}
 _MAX_SUGGESTED = 2000
@@ -172,46 +175,48 @@ class Store(Resident, Mapping[str, Any]):
         progress: Progress | None = None,
         replace: bool = False,
         only: Iterable[str] | None = None,
+        recipes: Mapping[str, Recipe] | None = None,
     ) -> dict[str, Any]:
         if isinstance(only, str):
             raise DTypeError(f"load: only takes a list of names, got the string {only!r}")
+        if recipes is not None and (only is not None or quantize is not None):
+            raise InvalidArgumentError(
+                "load: recipes cannot be combined with only or quantize. Only the recipes' weights "
+                "are loaded, and each Recipe has its own quantize"
+            )
         qtype = None if quantize is None else quant.encodable(quantize)
         _check_prefix(prefix, qtype)
         if progress is not None and (not callable(progress) or iscoroutinefunction(progress)):
             raise InvalidArgumentError(f"load: progress must be a plain function, got {progress!r}")
+
+        def read() -> dict[str, Any]:
+            from treadle.weights.model import read_model
+            from treadle.weights.plan import plain_recipes, plan_weights
+
+            entries, metadata = read_model(path)
+            chosen = plain_recipes(entries, qtype, only) if recipes is None else recipes
+            self._fill(plan_weights(entries, chosen, prefix), progress, replace, staged)
+            return metadata
+
         # The task commits, and not the loader, so that no cancellation can arrive after the commit.
         with self._staging("load", replace) as staged:
-            return await self._loader.call(
-                partial(self._read, path, prefix, qtype, progress, replace, only, staged)
-            )
+            return await self._loader.call(read)
 
-    def _read(
+    def _fill(
         self,
-        path: str | PathLike[str],
-        prefix: str,
-        quantize: QuantType | None,
+        plans: Sequence["Plan"],
         progress: Progress | None,
         replace: bool,
-        only: Iterable[str] | None,
         staged: dict[str, Any],
-    ) -> dict[str, Any]:
-        from treadle.weights.model import read_model
-        from treadle.weights.transfer import loaded_layout, transfer
+    ) -> None:
+        from treadle.weights.transfer import transfer
 
-        entries, metadata = read_model(path)
-        if only is not None:
-            wanted = set(only)
-            entries = [entry for entry in entries if entry.name in wanted]
-            if missing := wanted - {entry.name for entry in entries}:
-                raise WeightNotFoundError(f"load: {path} has no tensor named {missing.pop()!r}")
-        entries = [entry._replace(name=prefix + entry.name) for entry in entries]
-        layouts = {entry.name: loaded_layout(entry, quantize) for entry in entries}
+        layouts = {plan.name: plan.layout for plan in plans}
         self._reserve("load", layouts, replace, staged)
-        transfer(self._state.engine, entries, staged, progress)
+        transfer(self._state.engine, plans, staged, progress)
         for layout in dict.fromkeys(layouts.values()):
             current.job.checkpoint()
             self._state.engine.warm(layout)
-        return metadata
 
     @contextmanager
     def _staging(self, what: str, replace: bool) -> Iterator[dict[str, Any]]:

@@ -56,14 +56,14 @@ def nbytes(kind: FileType, count: int) -> int:
 def convert(raw: Bytes, kind: FileType, dtype: DataType) -> NDArray[Any]:
     """File bytes as values of `dtype`. Raises `ArithmeticError` for one that is out of range."""
     if isinstance(kind, QuantType):
-        return quant.dequantize(raw, kind)
+        return cast(quant.dequantize(raw, kind), dtype)
     if kind.numpy == dtype:
         return raw.view(f"u{kind.itemsize}") if dtype is DataType.BFLOAT16 else raw.view(dtype)
     if kind.dtype is DataType.BFLOAT16:
         # Not through ml_dtypes, which takes longer to import than a small model takes to load.
         bits = raw.view(np.uint16).astype(np.uint32)
         bits <<= 16
-        return bits.view(np.float32)
+        return cast(bits.view(np.float32), dtype)
     if kind.numpy.startswith("float8"):
         import ml_dtypes
 
@@ -72,5 +72,10 @@ def convert(raw: Bytes, kind: FileType, dtype: DataType) -> NDArray[Any]:
         values = raw.view(kind.numpy)
     if kind.numpy == "uint64" and values.max() >= 2**63:
         raise OverflowError
+    return cast(values, dtype)
+
+
+def cast(values: NDArray[Any], dtype: DataType) -> NDArray[Any]:
+    """Raises `ArithmeticError` for a value that is out of range."""
     with np.errstate(all="ignore", over="raise"):
-        return values.astype(dtype.numpy)
+        return values.astype(dtype.numpy, copy=False)
