@@ -1,0 +1,114 @@
+"""Requests to the Hugging Face Hub. This is slow to import, and a cached model never needs it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import httpx2
+import huggingface_hub as hub
+from huggingface_hub import constants, errors, utils
+
+from treadle.models.errors import ModelError
+from treadle.models.threads import checkpoint
+
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+def resolve(repo: str, revision: str) -> str:
+    """The commit that a branch or a tag stands for. The cache remembers it."""
+    with _explaining(repo, f"revision {revision!r}"):
+        return hub.resolve_revision(repo, revision=revision).resolved
+
+
+def list_files(repo: str, commit: str, needed_for: str) -> dict[str, int]:
+    """The size of each of a commit's files."""
+    with _explaining(repo, needed_for):
+        with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a list.
+            return {
+                file.path: file.size for file in hub.get_cached_repo_tree(repo, revision=commit)
+            }
+        tree = hub.list_repo_tree(repo, revision=commit, recursive=True)
+        return {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
+
+
+def download(repo: str, commit: str, file: str, progress: bool) -> None:
+    """Put a file in the cache, whole or not at all."""
+
+    class Bar(utils.tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **(options if progress else options | {"disable": True}))
+
+        def update(self, n: float | None = 1) -> bool | None:
+            checkpoint()
+            return super().update(n)
+
+    with _explaining(repo, file):
+        hub.hf_hub_download(repo, file, revision=commit, tqdm_class=Bar)
+
+
+def read_range(repo: str, commit: str, file: str, start: int, stop: int) -> bytes:
+    """Some of a file's bytes. A server that sends the whole file instead is cut off after them."""
+    url = hub.hf_hub_url(repo, file, revision=commit)
+    headers = utils.build_hf_headers()
+    headers |= {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with (
+        _explaining(repo, file),
+        utils.http_stream_backoff(
+            "GET", url, headers=headers, timeout=timeout, max_retries=2
+        ) as response,
+    ):
+        utils.hf_raise_for_status(response)
+        first = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
+        data = bytearray()
+        for chunk in response.iter_bytes():
+            checkpoint()
+            data += chunk
+            if first == 0 and len(data) >= stop:
+                break
+        if first + len(data) < stop:
+            raise ModelError(f"{repo}: the Hub sent only part of {file}. Try again")
+        return bytes(data[start - first : stop - first])
+
+
+@contextmanager
+def _explaining(repo: str, needed: str) -> Iterator[None]:
+    """Turn the client's errors into ones that give the cure."""
+    checkpoint()
+    try:
+        yield
+    except (
+        OSError,
+        httpx2.HTTPError,
+        errors.HFValidationError,
+        errors.RevisionResolutionError,
+    ) as error:
+        raise ModelError(f"{repo}: {_explain(error, repo, needed)}") from error
+
+
+def _explain(error: BaseException, repo: str, needed: str) -> str:
+    missing = f"{needed} is not in the cache"
+    match error:
+        case errors.GatedRepoError():
+            return f"this model is gated. Ask for access at {constants.ENDPOINT}/{repo}, then {_LOG_IN}"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                "this is no file or folder, and the Hub has no model of this name. "
+                f"Check the spelling. If the model is private, {_LOG_IN}"
+            )
+        case errors.RevisionNotFoundError():
+            return "the Hub has no such revision. After @, name a branch, a tag or a commit"
+        case errors.LocalEntryNotFoundError() | errors.RevisionResolutionError() if error.__cause__:
+            return _explain(error.__cause__, repo, needed)
+        case errors.OfflineModeIsEnabled():
+            return f"{missing}, and HF_HUB_OFFLINE is set. Run once without it, or `hf download {repo}`"
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            cure = (
+                f"Check the name, and {_LOG_IN}" if status in (401, 403, 404) else "Try again later"
+            )
+            return f"{missing}, and the Hub answered with status {status}. {cure}"
+        case httpx2.HTTPError():
+            return f"{missing}, and {constants.ENDPOINT} cannot be reached ({error}). Check the network"
+        case _:
+            return f"{needed} could not be downloaded: {error}"
