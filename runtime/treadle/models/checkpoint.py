@@ -8,7 +8,6 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, Generic, TypeVar
 
-from anyio.to_thread import run_sync
 
 from treadle import ComputeBackend, DataType, DTypeError, DTypeLike, QuantLike, QuantType
 from treadle.models import fp8
@@ -17,6 +16,7 @@ from treadle.models.family import find_family
 from treadle.models.matching import match, refuse_leftovers, spellings
 from treadle.models.progress import loading_bar
 from treadle.models.source import Source, locate
+from treadle.models.threads import in_thread
 from treadle.models.tensors import Home, Manifest, Module, Tensors
 from treadle.weights import ModelInfo, Recipe
 
@@ -93,7 +93,7 @@ class Checkpoint(Generic[Network]):
         manifest.loaded_at = Home(backend, prefix, self.activations(backend.is_accelerated))
         names: list[str] = []
         try:
-            path = await run_sync(self.source.download, progress, abandon_on_cancel=True)
+            path = await in_thread(self.source.download, progress)
             with loading_bar(self.source.name, progress) as show:
                 await backend.weights.load(path, prefix, recipes=recipes, progress=show)
             names = [*recipes, *manifest.derived]

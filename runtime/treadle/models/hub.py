@@ -28,11 +28,11 @@ _USUAL_WEIGHTS = "model.safetensors", "model.safetensors.index.json"
 class Snapshot:
     """A `FileSystem`. Paths are where the files are, or will be once downloaded."""
 
-    def __init__(self, repo: str, revision: str, refresh: bool = False) -> None:
+    def __init__(self, repo: str, revision: str | None, refresh: bool = False) -> None:
         self.repo = repo
         cache = Path(constants.HF_HUB_CACHE).expanduser()
         self._home = cache / f"models--{repo.replace('/', '--')}"
-        remembered = None if refresh else self._remembered(revision)
+        remembered = None if refresh else self._remembered(revision or "main")
         self.may_be_stale = remembered not in (None, revision) and not constants.is_offline_mode()
         """Whether asking the Hub might give a later commit."""
         if remembered is None:
@@ -49,9 +49,11 @@ class Snapshot:
         self._heads: dict[Path, bytearray] = {}
 
     def _remembered(self, revision: str) -> str | None:
+        """The revision's commit, if some of its files are cached."""
         with suppress(OSError, ValueError):
             revision = (self._home / "refs" / revision).read_text().strip()
-        return revision if re.fullmatch("[0-9a-f]{40}", revision) else None
+        is_commit = re.fullmatch("[0-9a-f]{40}", revision)
+        return revision if is_commit and (self._home / "snapshots" / revision).is_dir() else None
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()

@@ -14,9 +14,9 @@ from treadle.models.threads import checkpoint
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 
-def resolve(repo: str, revision: str) -> str:
+def resolve(repo: str, revision: str | None) -> str:
     """The commit that a branch or a tag stands for. The cache remembers it."""
-    with _explaining(repo, f"revision {revision!r}"):
+    with _explaining(repo, "the model"):
         return hub.resolve_revision(repo, revision=revision).resolved
 
 
@@ -88,9 +88,10 @@ def _explaining(repo: str, needed: str) -> Iterator[None]:
 
 def _explain(error: BaseException, repo: str, needed: str) -> str:
     missing = f"{needed} is not in the cache"
+    page = f"{constants.ENDPOINT}/{repo}"
     match error:
         case errors.GatedRepoError():
-            return f"this model is gated. Ask for access at {constants.ENDPOINT}/{repo}, then {_LOG_IN}"
+            return f"this model is gated. Ask for access at {page}, then {_LOG_IN}"
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             return (
                 "this is no file or folder, and the Hub has no model of this name. "
@@ -101,7 +102,7 @@ def _explain(error: BaseException, repo: str, needed: str) -> str:
         case errors.LocalEntryNotFoundError() | errors.RevisionResolutionError() if error.__cause__:
             return _explain(error.__cause__, repo, needed)
         case errors.OfflineModeIsEnabled():
-            return f"{missing}, and HF_HUB_OFFLINE is set. Run once without it, or `hf download {repo}`"
+            return f"{missing}, and HF_HUB_OFFLINE is set. Run once without it"
         case errors.HfHubHTTPError():
             status = error.response.status_code
             cure = (
@@ -109,6 +110,6 @@ def _explain(error: BaseException, repo: str, needed: str) -> str:
             )
             return f"{missing}, and the Hub answered with status {status}. {cure}"
         case httpx2.HTTPError():
-            return f"{missing}, and {constants.ENDPOINT} cannot be reached ({error}). Check the network"
+            return f"{missing}, and {page} cannot be reached ({error}). Check the network"
         case _:
             return f"{needed} could not be downloaded: {error}"

@@ -117,7 +117,7 @@ class Source:
                 raise ModelError(self._renamed(str(error))) from None
             if self.is_gguf and info.metadata.get("general.type") == "adapter":
                 raise self._error(
-                    f"this is a LoRA adapter (general.type is adapter), not a model. {_MERGE_ADAPTER}"
+                    f"this is a LoRA adapter (general.type is adapter). {_MERGE_ADAPTER}"
                 )
             self._info = info
         return self._info
@@ -157,7 +157,7 @@ def locate(source: str | os.PathLike[str]) -> Source:
         found = _on_hub(name, parts)
     else:
         raise ModelError(
-            f"{name!r} is not a file, a folder or a Hub name. Check the path. A Hub name looks like "
+            f"{name!r} is not a file, a folder or a Hub name. Check the path. A Hub name is "
             "owner/model, owner/model:Q4_K_M or owner/model/file.gguf, with any @revision last"
         )
     if found.has("adapter_config.json"):
@@ -190,7 +190,7 @@ def _on_disk(name: str, path: Path) -> Source:
 def _on_hub(name: str, parts: re.Match[str]) -> Source:
     from treadle.models.hub import Snapshot
 
-    repo, revision = parts["repo"], parts["revision"] or "main"
+    repo, revision = parts["repo"], parts["revision"]
     snapshot = Snapshot(repo, revision)
     try:
         gguf = _hub_gguf(name, snapshot, parts["file"], parts["tag"])

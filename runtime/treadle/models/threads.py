@@ -16,7 +16,7 @@ _abandoned = ContextVar[threading.Event | None]("treadle_abandoned", default=Non
 
 
 async def in_thread(fn: Callable[[*Args], T], *args: *Args) -> T:
-    """Call `fn` off the loop. If cancelled, return at once, and stop `fn` at its next checkpoint."""
+    """Call `fn` off the loop. If cancelled, return at once. `fn` stops at its next checkpoint."""
     abandoned = threading.Event()
 
     def call() -> T:
