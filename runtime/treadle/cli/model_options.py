@@ -36,6 +36,4 @@ def quantization(options: argparse.Namespace, is_gguf: bool) -> str | None:
 
 async def create_backend(options: argparse.Namespace) -> ComputeBackend:
     limit = {"memory_limit": options.memory_limit} if options.memory_limit else {}
-    if options.backend:
-        return registry.create(options.backend, **limit)
-    return await registry.select(**limit)
+    return registry.create(options.backend or (await registry.select()).name, **limit)
