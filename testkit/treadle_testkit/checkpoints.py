@@ -39,6 +39,8 @@ def write_checkpoint(
         **known.tiny,
         **settings,
     }
+    if "text_config" in config:
+        config["text_config"] = {"vocab_size": config.pop("vocab_size"), **config["text_config"]}
     save_file(_random(tensor_shapes(config), seed), folder / "model.safetensors", {"format": "pt"})
     tokenizer.save(str(folder / "tokenizer.json"))
     about_text = {

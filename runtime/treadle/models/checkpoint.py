@@ -8,16 +8,23 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, Generic, TypeVar
 
-
-from treadle import ComputeBackend, DataType, DTypeError, DTypeLike, QuantLike, QuantType
+from treadle import (
+    ComputeBackend,
+    DataType,
+    DTypeError,
+    DTypeLike,
+    QuantLike,
+    QuantType,
+    ShapeError,
+)
 from treadle.models import fp8
 from treadle.models.errors import ModelError
 from treadle.models.family import find_family
 from treadle.models.matching import match, refuse_leftovers, spellings
 from treadle.models.progress import loading_bar
 from treadle.models.source import Source, locate
+from treadle.models.tensors import Home, Layout, Manifest, Module, Tensors
 from treadle.models.threads import in_thread
-from treadle.models.tensors import Home, Manifest, Module, Tensors
 from treadle.weights import ModelInfo, Recipe
 
 Network = TypeVar("Network", bound=Module)
@@ -35,6 +42,7 @@ class Checkpoint(Generic[Network]):
         *,
         config: Mapping[str, Any],
         rename: Callable[[str], str] = str,
+        layout: Layout | None = None,
         quantize: QuantLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
@@ -45,7 +53,9 @@ class Checkpoint(Generic[Network]):
         scaling = fp8.read_fp8(config, source.name)
         stored = source.inspect().tensors
         spelled = spellings(stored, rename, source.name)
-        self._manifest = Manifest(spelled.keys(), ignored=[fp8.ACTIVATION_SCALES])
+        self._manifest = Manifest(
+            spelled.keys(), layout or Layout(), ignored=[fp8.ACTIVATION_SCALES]
+        )
         self.network = build(Tensors(self._manifest))
         self.recipes = {
             name: self._as_asked(name, fp8.with_scales(recipe, stored, scaling, source.name))
@@ -53,12 +63,15 @@ class Checkpoint(Generic[Network]):
         }
         used = {name for recipe in self.recipes.values() for name in _inputs(recipe)}
         refuse_leftovers(self._manifest, spelled, used, source.name)
-        self.weights: ModelInfo = source.inspect().planned(self.recipes)
-        """What loading will store."""
+        try:
+            self.weights: ModelInfo = source.inspect().planned(self.recipes)
+            """What loading will store."""
+        except ShapeError as error:  # Scales that do not fit, or experts of several types.
+            raise ModelError(f"{source.name}: {error}") from None
 
     def _as_asked(self, name: str, recipe: Recipe) -> Recipe:
         quantize = self._quantize if self._manifest.requests[name].quantizable else None
-        return replace(recipe, quantize=quantize, dtype=self._dtype)
+        return replace(recipe, quantize=quantize, dtype=recipe.dtype or self._dtype)
 
     @property
     def is_quantized(self) -> bool:
@@ -89,7 +102,9 @@ class Checkpoint(Generic[Network]):
         if manifest.loaded_at is not None:
             raise ModelError(f"{self.source.name}: this checkpoint is already loaded")
         prefix = f"model{next(_loads)}." if prefix is None else prefix
-        recipes = self.recipes if only is None else {name: self.recipes[name] for name in only}
+        needed = [name for table in manifest.derived.values() for name in table.needs]
+        chosen = self.recipes if only is None else [*only, *needed]
+        recipes = {name: self.recipes[name] for name in chosen}
         manifest.loaded_at = Home(backend, prefix, self.activations(backend.is_accelerated))
         names: list[str] = []
         try:
@@ -107,8 +122,8 @@ class Checkpoint(Generic[Network]):
 
     def _derive(self) -> None:
         backend, prefix, _ = self._manifest.home
-        for name, make in self._manifest.derived.items():
-            backend.weights.put(prefix + name, make())
+        for name, table in self._manifest.derived.items():
+            backend.weights.put(prefix + name, table.make())
 
 
 def _inputs(recipe: Recipe) -> list[str]:
@@ -126,11 +141,20 @@ def read_checkpoint(
 ) -> Checkpoint[Network]:
     """Check a model of a known family, whose network must be a `kind`. It blocks."""
     source = source if isinstance(source, Source) else locate(source)
-    where = f"{source.name}, config.json"
-    config = source.json("config.json")
-    if not isinstance(config, dict):
-        raise ModelError(f"{source.name} has no config.json with the model's settings")
-    family = find_family(config.get("model_type"), where)
+    if source.is_gguf:
+        from treadle.models.gguf_settings import translate  # Its classes take a while to define.
+
+        where = f"{source.name}, with its metadata read as a config.json"
+        config, names, layout = translate(source.inspect(), source.name)
+        family = find_family(config["model_type"], where)
+        rename = names.rename
+    else:
+        where, layout = f"{source.name}, config.json", Layout()
+        config = source.json("config.json")
+        if not isinstance(config, dict):
+            raise ModelError(f"{source.name} has no config.json with the model's settings")
+        family = find_family(config.get("model_type"), where)
+        rename = family.rename
     if not issubclass(family.network, kind):
         raise ModelError(
             f"{source.name} is a {family.model_type} model, which is not a {kind.__name__}"
@@ -141,7 +165,8 @@ def read_checkpoint(
         source,
         lambda tensors: network(tensors, settings),
         config=config,
-        rename=family.rename,
+        rename=rename,
+        layout=layout,
         quantize=quantize,
         dtype=dtype,
     )

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from treadle import TensorLike, TensorOps
+from treadle import DataType, TensorLike, TensorOps
 from treadle.models.tensors import Module, Parameter, Tensors
 
 Activation: TypeAlias = Literal[
@@ -70,7 +70,8 @@ class RMSNorm(Module):
 
     def __init__(self, tensors: Tensors, width: int, eps: float, offset: float = 0.0) -> None:
         super().__init__(tensors)
-        self.weight, self.eps = tensors.take("weight", (width,), offset=offset), eps
+        dtype = DataType.FLOAT32 if offset else None  # The sum has more digits than 16 bits hold.
+        self.weight, self.eps = tensors.take("weight", (width,), offset=offset, dtype=dtype), eps
 
     def __call__(self, x: TensorLike) -> TensorLike:
         return self.ops.rms_norm(x, self.weight.value, self.eps)

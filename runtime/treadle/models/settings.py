@@ -1,11 +1,13 @@
 """The base of every family's settings."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from treadle.models.errors import ModelError
+
+Size: TypeAlias = Annotated[int, Field(gt=0, le=1 << 30)]
 
 
 class Settings(BaseModel):
@@ -17,6 +19,20 @@ class Settings(BaseModel):
     """
 
     model_config = ConfigDict(frozen=True, extra="ignore", allow_inf_nan=False, defer_build=True)
+
+    synonyms: ClassVar[Mapping[str, str]] = {}
+    """Other spellings of keys, and the field that each stands for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, config: Any) -> Any:
+        if not isinstance(config, Mapping):
+            return config
+        config = dict(config)
+        for other, key in cls.synonyms.items():
+            if other in config and config.setdefault(key, config[other]) != config[other]:
+                raise ValueError(f"{other} and {key} are one setting, but their values differ")
+        return config
 
     @classmethod
     def parse(cls, config: Mapping[str, Any], where: str) -> Self:
@@ -33,4 +49,6 @@ def _describe(fault: Mapping[str, Any]) -> str:
     reason = fault["msg"].removeprefix("Value error, ")
     if fault["type"] == "missing":
         return f"{key} is missing"
+    if key and fault["type"] == "value_error" and isinstance(fault["input"], Mapping):
+        return f"{key}: {reason}"
     return f"cannot run {key} = {fault['input']!r:.100}: {reason}" if key else str(reason)

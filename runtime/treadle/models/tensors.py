@@ -33,13 +33,28 @@ class Home(NamedTuple):
     """Of the activations."""
 
 
+class Layout(NamedTuple):
+    """How a file's tensors differ from those that transformers saves."""
+
+    is_gguf: bool = False
+    interleaves_rope: bool = False
+    """The rows of q and k are permuted, so that rope's pairs are neighbours."""
+
+
+class Derived(NamedTuple):
+    make: Callable[[], ArrayLike]
+    needs: list[str]
+    """The weights that `make` reads."""
+
+
 @dataclass
 class Manifest:
     """All that a network has said about a checkpoint's tensors."""
 
     available: Collection[str]
+    layout: Layout = field(default_factory=Layout)
     requests: dict[str, Request] = field(default_factory=dict)
-    derived: dict[str, Callable[[], ArrayLike]] = field(default_factory=dict)
+    derived: dict[str, Derived] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     """Regular expressions for the whole names of tensors that the reference never uses."""
     loaded_at: Home | None = None
@@ -89,10 +104,12 @@ class Tensors:
         rows: range | None = None,
         transpose: bool = False,
         offset: float = 0.0,
+        dtype: DataType | None = None,
     ) -> Parameter:
         """Ask for a tensor that has `shape` in the file, or for a stack of several such.
 
         `rows`, `transpose` and `offset` change it as it loads, as in `treadle.weights.Recipe`.
+        `dtype` is for a weight that must not be rounded to the model's own type.
         """
         tensor: str | tuple[str, ...]
         if isinstance(name, str):
@@ -102,18 +119,24 @@ class Tensors:
             stored = f"{tensor[0]}[stack of {len(tensor)}]"
         if rows is not None:
             stored += f"[{rows.start}:{rows.stop}]"
-        recipe = Recipe(tensor, rows=rows, transpose=transpose, offset=offset)
+        recipe = Recipe(tensor, rows=rows, transpose=transpose, offset=offset, dtype=dtype)
         self._manifest.requests[stored] = Request(recipe, tuple(shape), quantizable)
         return Parameter(self._manifest, stored)
 
-    def derive(self, name: str, make: Callable[[], ArrayLike]) -> Parameter:
-        """A table that no file holds. `make` is called once the other weights have values."""
-        self._manifest.derived[self._path + name] = make
+    def derive(
+        self, name: str, make: Callable[[], ArrayLike], needs: Sequence[Parameter] = ()
+    ) -> Parameter:
+        """A table that no file holds. `make` is called once the weights it `needs` have values."""
+        self._manifest.derived[self._path + name] = Derived(make, [each.name for each in needs])
         return Parameter(self._manifest, self._path + name)
 
     def ignore(self, *patterns: str) -> None:
         """Accept leftovers that change no result. Each pattern is matched with a whole name."""
         self._manifest.ignored += patterns
+
+    @property
+    def layout(self) -> Layout:
+        return self._manifest.layout
 
     @property
     def backend(self) -> ComputeBackend:

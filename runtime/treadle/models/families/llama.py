@@ -1,91 +1,69 @@
-"""Llama."""
-
-from pydantic import PositiveFloat, PositiveInt
+"""Llama. The other rotary families are written as their differences from it."""
 
 from treadle import KVCache, TensorLike
-from treadle.models.decoder import Batch, Decoder, Sizes
+from treadle.models.decoder import Batch, Block, Decoder, Sizes
+from treadle.models.decoder_layers import (
+    Attention,
+    GatedMLP,
+    Layer,
+    embedding_and_head,
+    has_bias,
+    split_linear,
+)
+from treadle.models.decoder_settings import Biases, RotarySettings
 from treadle.models.family import Family, register
-from treadle.models.layers import Activation, Embedding, Linear, RMSNorm, activate
-from treadle.models.settings import Settings
-from treadle.models.tensors import Module, Tensors
+from treadle.models.layers import Linear, RMSNorm
+from treadle.models.rope import Rotary
+from treadle.models.tensors import Tensors
 
 
-class LlamaSettings(Settings):
-    vocab_size: PositiveInt = 32000
-    hidden_size: PositiveInt = 4096
-    intermediate_size: PositiveInt = 11008
-    num_hidden_layers: PositiveInt = 32
-    num_attention_heads: PositiveInt = 32
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    hidden_act: Activation = "silu"
-    max_position_embeddings: PositiveInt = 2048
-    rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool = False
+class LlamaSettings(RotarySettings):
     attention_bias: bool = False
     mlp_bias: bool = False
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: None = None
-    rope_parameters: None = None
 
     @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def head_width(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+    def biases(self) -> Biases:
+        return Biases(qkv=self.attention_bias, out=self.attention_bias, mlp=self.mlp_bias)
 
 
-class LlamaBlock(Module):
-    def __init__(self, tensors: Tensors, settings: LlamaSettings) -> None:
-        super().__init__(tensors)
-        self.settings = settings
-        width, inner, eps = settings.hidden_size, settings.intermediate_size, settings.rms_norm_eps
-        queries = settings.num_attention_heads * settings.head_width
-        keys, bias = settings.kv_heads * settings.head_width, settings.attention_bias
-        self.attention_norm = RMSNorm(tensors.at("input_layernorm"), width, eps)
-        self.q = Linear(tensors.at("self_attn.q_proj"), width, queries, bias)
-        self.k = Linear(tensors.at("self_attn.k_proj"), width, keys, bias)
-        self.v = Linear(tensors.at("self_attn.v_proj"), width, keys, bias)
-        self.out = Linear(tensors.at("self_attn.o_proj"), queries, width, bias)
-        self.mlp_norm = RMSNorm(tensors.at("post_attention_layernorm"), width, eps)
-        self.gate = Linear(tensors.at("mlp.gate_proj"), width, inner, settings.mlp_bias)
-        self.up = Linear(tensors.at("mlp.up_proj"), width, inner, settings.mlp_bias)
-        self.down = Linear(tensors.at("mlp.down_proj"), inner, width, settings.mlp_bias)
+class LlamaBlock:
+    def __init__(self, model: "Llama", tensors: Tensors, layer: int) -> None:
+        self.attention_norm = model.make_norm(tensors.at("input_layernorm"))
+        self.attention = model.make_attention(tensors.at("self_attn"), layer)
+        self.mlp_norm = model.make_norm(tensors.at("post_attention_layernorm"))
+        self.mlp = model.make_mlp(tensors.at("mlp"), layer)
 
     def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
-        ops, h = self.ops, self.attention_norm(x)
-        heads = len(x), -1, self.settings.head_width
-        q, k, v = (project(h).reshape(heads) for project in (self.q, self.k, self.v))
-        q, k = (ops.rope(each, batch.positions, self.settings.rope_theta) for each in (q, k))
-        places = batch.block_table, batch.sequences, batch.positions
-        ops.write_kv(cache, k, v, *places)
-        return x + self.out(ops.paged_attention(q, cache, *places).reshape((len(x), -1)))
+        return x + self.attention(self.attention_norm(x), batch, cache)
 
     def feed_forward(self, x: TensorLike) -> TensorLike:
-        h = self.mlp_norm(x)
-        gate, up = self.gate(h), self.up(h)
-        return x + self.down(activate(self.ops, self.settings.hidden_act, gate) * up)
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class Llama(Decoder):
-    def __init__(self, tensors: Tensors, settings: LlamaSettings) -> None:
+    """A subclass overrides the `make_` methods of the parts in which it differs."""
+
+    norms_heads = False
+    """Whether each head of the queries and keys is normalized."""
+    fuses_projections = False
+    """Whether q, k and v are one matrix in the checkpoint, and gate and up another."""
+
+    def __init__(self, tensors: Tensors, settings: RotarySettings) -> None:
         super().__init__(tensors)
-        vocabulary, width = settings.vocab_size, settings.hidden_size
-        context = settings.max_position_embeddings
-        self.sizes = Sizes(vocabulary, context, width, settings.kv_heads, settings.head_width)
-        self.embedding = Embedding(tensors.at("model.embed_tokens"), vocabulary, width)
+        self.settings = settings
+        vocabulary, width, head_dim = settings.vocab_size, settings.hidden_size, settings.head_width
+        self.embedding, self.head = embedding_and_head(
+            tensors, "model.embed_tokens", vocabulary, width, settings.tie_word_embeddings
+        )
+        self.rotary = Rotary(tensors.at("model.rotary_emb"), settings.rope, head_dim)
         self.blocks = [
-            LlamaBlock(tensors.at(f"model.layers.{layer}"), settings)
+            self.make_block(tensors.at(f"model.layers.{layer}"), layer)
             for layer in range(settings.num_hidden_layers)
         ]
-        self.norm = RMSNorm(tensors.at("model.norm"), width, settings.rms_norm_eps)
-        is_tied = settings.tie_word_embeddings and not tensors.has("lm_head.weight")
-        self.head = (
-            self.embedding.project if is_tied else Linear(tensors.at("lm_head"), width, vocabulary)
-        )
-        tensors.ignore(r".*\.rotary_emb\.inv_freq")
+        self.norm = self.make_norm(tensors.at("model.norm"))
+        context, rescaled_after = settings.rope.context, self.rotary.rescaled_after
+        self.sizes = Sizes(vocabulary, context, width, settings.kv_heads, head_dim, rescaled_after)
+        tensors.ignore(r".*\.rotary_emb\.(inv_freq|cos_cached|sin_cached)", r".*\.position_ids")
 
     def embed(self, batch: Batch) -> TensorLike:
         return self.embedding(batch.ids)
@@ -93,8 +71,59 @@ class Llama(Decoder):
     def logits(self, x: TensorLike) -> TensorLike:
         return self.head(self.norm(x))
 
+    def make_block(self, tensors: Tensors, layer: int) -> Block:
+        return LlamaBlock(self, tensors, layer)
 
-_TINY = {
+    def make_norm(self, tensors: Tensors, width: int | None = None) -> Layer:
+        return RMSNorm(tensors, width or self.settings.hidden_size, self.settings.rms_norm_eps)
+
+    def make_attention(self, tensors: Tensors, layer: int) -> Attention:
+        settings, head_dim = self.settings, self.settings.head_width
+        out, queries = tensors.at("o_proj"), settings.num_attention_heads * head_dim
+        norms = None
+        if self.norms_heads:
+            q_norm, k_norm = (self.make_norm(tensors.at(f"{x}_norm"), head_dim) for x in "qk")
+            norms = q_norm, k_norm
+        return Attention(
+            tensors,
+            self.make_qkv(tensors),
+            Linear(out, queries, settings.hidden_size, has_bias(out, settings.biases.out)),
+            head_dim,
+            rotary=self.rotary_of(layer),
+            norms=norms,
+            scale=settings.attention_scale,
+            window=settings.window(layer),
+        )
+
+    def make_qkv(self, tensors: Tensors) -> list[Layer]:
+        settings, fused = self.settings, tensors.at("qkv_proj")
+        width, bias = settings.hidden_size, settings.biases.qkv
+        heads = settings.num_attention_heads, settings.kv_heads, settings.kv_heads
+        outputs = [count * settings.head_width for count in heads]
+        # A GGUF of any family may have them either way.
+        if fused.has("weight") if tensors.layout.is_gguf else self.fuses_projections:
+            return [*split_linear(fused, width, outputs, has_bias(fused, bias))]
+        parts = [tensors.at(f"{x}_proj") for x in "qkv"]
+        return [
+            Linear(part, width, count, has_bias(part, bias))
+            for part, count in zip(parts, outputs, strict=True)
+        ]
+
+    def make_mlp(self, tensors: Tensors, layer: int) -> Layer:
+        settings = self.settings
+        sizes = settings.hidden_size, settings.intermediate_size
+        return GatedMLP(
+            tensors, *sizes, settings.hidden_act, settings.biases.mlp, self.fuses_projections
+        )
+
+    def rotary_of(self, layer: int) -> Rotary:
+        return self.rotary
+
+
+RENAMES = {r"^(?=(embed_tokens|layers|norm|rotary_emb)\.)": "model."}
+"""A base model is saved without its prefix."""
+
+TINY = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -103,4 +132,4 @@ _TINY = {
     "max_position_embeddings": 256,
 }
 
-register(Family("llama", LlamaSettings, Llama, tiny=_TINY))
+register(Family("llama", LlamaSettings, Llama, RENAMES, TINY))
