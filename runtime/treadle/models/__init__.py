@@ -10,6 +10,7 @@ from treadle.models.family import Family, register
 from treadle.models.rope import Rotary
 from treadle.models.settings import Settings
 from treadle.models.tensors import Module, Parameter, Tensors
+from treadle.models.text import Tokenizer
 
 __all__ = [
     "Attention",
@@ -29,6 +30,7 @@ __all__ = [
     "Settings",
     "Sizes",
     "Tensors",
+    "Tokenizer",
     "embedding_and_head",
     "families",
     "layers",

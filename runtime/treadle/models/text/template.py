@@ -1,0 +1,88 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateSyntaxError, nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from treadle import InvalidArgumentError
+from treadle.models.errors import ModelError
+
+
+class ChatTemplate:
+    """A template comes with the model, so it runs in a sandbox."""
+
+    def __init__(self, text: str, named_tokens: Mapping[str, str]) -> None:
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
+        )
+        jinja.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
+        try:
+            tree = jinja.parse(text)
+            self.words = frozenset(_words(tree))
+            """The names, attributes and quoted strings that it uses."""
+            self.tests_for_null_content = any(map(_is_null_content_test, tree.find_all(nodes.Test)))
+            self._template = jinja.from_string(tree, {**helpers, **named_tokens})
+        except TemplateSyntaxError as error:
+            raise ModelError(
+                f"the chat template is not valid Jinja at line {error.lineno}: {error.message}. "
+                "Correct it, or send raw prompts"
+            ) from None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
+        except SecurityError as error:
+            raise ModelError(f"the chat template tried to leave its sandbox: {error}") from None
+        except Exception as error:  # A template is a program, and fails in any of Python's ways.
+            raise InvalidArgumentError(
+                f"the model's chat template does not take this chat: {error}"
+            ) from error
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
+
+
+def _words(tree: nodes.Template) -> list[str]:
+    names = [node.name for node in tree.find_all(nodes.Name)]
+    attributes = [node.attr for node in tree.find_all(nodes.Getattr)]
+    constants = [node.value for node in tree.find_all(nodes.Const)]
+    return [*names, *attributes, *(each for each in constants if isinstance(each, str))]
+
+
+def _is_null_content_test(test: nodes.Test) -> bool:
+    match test:
+        case nodes.Test(name="none", node=nodes.Getitem(arg=nodes.Const(value="content"))):
+            return True
+        case nodes.Test(name="none", node=nodes.Getattr(attr="content")):
+            return True
+    return False
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
+    """Jinja's own filter is for HTML: it escapes `<` and non-ASCII letters, and sorts keys."""
+    layout = {name: more[name] for name in ("separators", "sort_keys") if name in more}
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _format_now(layout: str) -> str:
+    return datetime.now().strftime(layout)
