@@ -245,6 +245,8 @@ class Factory:
         layout = paged(*keys.shape, keys.dtype, values.shape[-1])
         buffer = dispatcher.reserve("kv_cache", layout, lasting=True)
         cache = Cache(layout, buffer, buffer.block.address)
+        if buffer.block.starts_zeroed:  # Pages then become resident only as they are written.
+            return cache
         whole = dense((cache.nbytes // keys.dtype.itemsize,), keys.dtype)
         with dispatcher.watching():
             target = Tensor(whole, buffer, cache.address)

@@ -28,12 +28,9 @@ def allocate(nbytes: int, lasting: bool = False) -> Block:
     Small blocks share the C heap, because Linux allows a process only about 65,000 mappings.
     Lasting blocks are few, so smaller ones are mapped too.
     """
-    if nbytes < (_SMALL_LASTING_BLOCK if lasting else SMALL_BLOCK):
-        memory = np.empty(nbytes + ALIGNMENT, np.uint8)
-    else:
-        memory = _map_pages(nbytes)
-    start = memory.ctypes.data
-    return Block(aligned(start), nbytes, memory)
+    is_mapped = nbytes >= (_SMALL_LASTING_BLOCK if lasting else SMALL_BLOCK)
+    memory = _map_pages(nbytes) if is_mapped else np.empty(nbytes + ALIGNMENT, np.uint8)
+    return Block(aligned(memory.ctypes.data), nbytes, memory, starts_zeroed=is_mapped)
 
 
 def _map_pages(nbytes: int) -> NDArray[np.uint8]:

@@ -37,6 +37,8 @@ class Block(NamedTuple):
     address: int
     nbytes: int
     handle: Any
+    starts_zeroed: bool = False
+    """Whether it held zeros when it was allocated."""
 
 
 class Allocator(Protocol):

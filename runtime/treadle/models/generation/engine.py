@@ -1,0 +1,203 @@
+"""Continuous batching: requests join and leave a running batch between its steps."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, Self, TypeAlias, Unpack
+
+import anyio
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import InvalidArgumentError, JobCancelledError, NotInitializedError, OutOfRangeError
+from treadle.models.decoder import Sizes
+from treadle.models.generation.capacity import Capacity
+from treadle.models.generation.grammar import Grammars, schema_grammar
+from treadle.models.generation.options import GenerationOptions, Options, is_integer
+from treadle.models.generation.reply import Logprob, Reply, ReplyStream, Usage
+from treadle.models.generation.scheduler import EngineStatus, Generation, Share, StepScheduler
+from treadle.models.generation.speculation import Guesser
+from treadle.models.generation.step import Draws
+from treadle.models.generation.tools import ToolUse, plan_tools
+from treadle.models.generation.writer import Writer
+from treadle.models.text import Tokenizer
+from treadle.models.threads import in_thread
+from treadle.serving import background, retry_in_halves
+
+TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+Prompt: TypeAlias = str | TokenIds | Sequence[Mapping[str, Any]]
+"""Raw text, token ids, or chat messages."""
+
+
+class _Client(NamedTuple):
+    writer: Writer
+    pieces: ReplyStream
+
+
+class Engine(anyio.AsyncContextManagerMixin):
+    """Serves requests while it is entered.
+
+    `run_step(shares)` does the tensor work, as in `runner.draw(pack(shares))` off the event loop.
+    It must be safe to repeat, and must have stopped writing to the caches once it returns or raises.
+    """
+
+    def __init__(
+        self,
+        run_step: Callable[[Sequence[Share]], Awaitable[Draws]],
+        tokenizer: Tokenizer,
+        sizes: Sizes,
+        capacity: Capacity,
+        speculate: bool = True,
+    ) -> None:
+        self.tokenizer, self.capacity = tokenizer, capacity
+        self._run_step, self._sizes, self._speculate = run_step, sizes, speculate
+        self._scheduler = StepScheduler(capacity, sizes.rescaled_after)
+        self._grammars = Grammars(tokenizer, min(tokenizer.size, sizes.vocabulary))
+        self._clients: dict[Generation, _Client] = {}
+        self._arrival: anyio.Event | None = None
+        """None unless it is entered."""
+        self._stepping: anyio.CancelScope | None = None
+
+    def status(self) -> EngineStatus:
+        return self._scheduler.status()
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Reply:
+        async with self.stream(prompt, **options) as pieces:
+            return await pieces.finished()
+
+    @asynccontextmanager
+    async def stream(
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> AsyncIterator[ReplyStream]:
+        self._scheduler.require_room()
+        generation, writer = await in_thread(self._prepare, prompt, options)
+        if self._arrival is None:
+            raise NotInitializedError(
+                "generate: the model is not loaded. Use it inside `async with`"
+            )
+        self._scheduler.add(generation)
+        self._clients[generation] = client = _Client(writer, ReplyStream())
+        self._arrival.set()
+        try:
+            yield client.pieces
+        finally:
+            self._end(generation, JobCancelledError("stream: it was left before its reply ended"))
+            if self._stepping is not None and not self._scheduler.running:
+                self._stepping.cancel()  # Nobody is left to want the step that is under way.
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        async with background() as tasks:
+            self._arrival = anyio.Event()
+            tasks.start_soon(self._serve)
+            try:
+                yield self
+            finally:
+                self._arrival = None
+                for generation in list(self._clients):
+                    self._end(generation, JobCancelledError("generate: the model was unloaded"))
+
+    # Requests. These run in a thread.
+
+    def _prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[Generation, Writer]:
+        options = Options.parse(given)
+        tool_use = plan_tools(self.tokenizer, options)
+        ids = checked_ids(self._encode(prompt, tool_use), self._sizes.vocabulary)
+        generation = Generation(ids, self._limit(len(ids), options.max_tokens), options)
+        grammar = tool_use.grammar
+        if grammar is None and options.schema is not None:
+            grammar = schema_grammar(options.schema)
+        if grammar is not None:
+            if options.ignore_eos:
+                raise InvalidArgumentError(
+                    "generate: a schema or a forced tool ends the reply, so leave out ignore_eos"
+                )
+            generation.grammar = self._grammars.compile(grammar)
+        if given.get("speculate") or (self._speculate and options.speculate):
+            generation.guesser = Guesser(ids)
+        stop_ids = () if options.ignore_eos else self.tokenizer.stop_ids
+        text = self.tokenizer.stream(ids, options.stop)
+        return generation, Writer(text, stop_ids, generation.limit - len(ids), tool_use.parser)
+
+    def _encode(self, prompt: Any, tool_use: ToolUse) -> Any:
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self.tokenizer.encode_chat(prompt, tools=tool_use.tools)
+        if tool_use.tools:
+            raise InvalidArgumentError("generate: with tools, the prompt must be chat messages")
+        return self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
+
+    def _limit(self, prompt_length: int, max_tokens: int | None) -> int:
+        context = self.capacity.context
+        if prompt_length + (max_tokens or 1) > context:
+            raise InvalidArgumentError(
+                f"generate: a prompt of {prompt_length} tokens and a reply of "
+                f"{max_tokens or 'at least 1'} do not fit the context of {context}. "
+                f"Shorten the prompt{', or lower max_tokens' if prompt_length < context else ''}"
+            )
+        return context if max_tokens is None else prompt_length + int(max_tokens)
+
+    # Steps
+
+    async def _serve(self) -> None:
+        while self._arrival is not None:
+            if not self._clients:
+                self._arrival = anyio.Event()
+                await self._arrival.wait()
+            with anyio.CancelScope() as self._stepping:
+                while not self._stepping.cancel_called and (shares := self._scheduler.plan()):
+                    await retry_in_halves(self._step, shares, self._fail)
+
+    async def _step(self, shares: Sequence[Share]) -> None:
+        shares = [share for share in shares if share.generation in self._clients]
+        if not shares:
+            return
+        tokens, logprobs = await self._run_step(shares)
+        end = 0
+        for share in shares:
+            start, end = end, end + len(share.guesses) + 1
+            if share.generation not in self._clients:
+                continue
+            try:
+                self._deliver(share, tokens[start:end], logprobs[start:end] if logprobs else ())
+            except Exception as error:  # Others have had their tokens, so it is too late to retry.
+                self._fail(share, error)
+
+    def _deliver(self, share: Share, drawn: Sequence[int], logprobs: Sequence[Logprob]) -> None:
+        generation, tokens = share.generation, self._scheduler.accepted(share, drawn)
+        if not tokens:
+            self._scheduler.advance(share, ())
+            return
+        (writer, pieces), count = self._clients[generation], generation.options.logprobs
+        own = [] if count is None else [each._replace(top=each.top[:count]) for each in logprobs]
+        piece = writer.write(tokens, own)
+        self._scheduler.advance(share, piece.tokens)
+        pieces.put(piece)
+        if piece.finish_reason is not None:
+            replied = len(generation.tokens) - generation.prompt_length
+            self._end(
+                generation, Usage(generation.prompt_length, generation.cached_tokens, replied)
+            )
+
+    def _fail(self, share: Share, error: Exception) -> None:
+        self._end(share.generation, error)
+
+    def _end(self, generation: Generation, ending: Usage | Exception) -> None:
+        if client := self._clients.pop(generation, None):
+            self._scheduler.remove(generation)
+            client.pieces.end(ending)
+
+
+def checked_ids(given: object, vocabulary: int) -> list[int]:
+    ids = given.tolist() if isinstance(given, np.ndarray) else given
+    if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
+        raise InvalidArgumentError(
+            "a prompt is text, a list of token ids, or a list of messages such as "
+            f'{{"role": "user", "content": "Hello"}}, but this {type(given).__name__} is none of them'
+        )
+    if not ids:
+        raise InvalidArgumentError("the prompt is empty. Give at least one token")
+    for token in min(ids), max(ids):
+        if not 0 <= token < vocabulary:
+            raise OutOfRangeError(
+                f"the prompt has the token id {token}, but ids run from 0 to {vocabulary - 1}"
+            )
+    return list(map(int, ids))

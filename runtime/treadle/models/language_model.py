@@ -1,0 +1,177 @@
+"""A model that generates text, on one backend."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
+from functools import partial
+from os import PathLike
+from typing import Self, Unpack
+
+import anyio
+import numpy as np
+from numpy.typing import NDArray
+
+from treadle import ComputeBackend, DTypeLike, InvalidArgumentError, NotInitializedError, QuantLike
+from treadle.models.checkpoint import Checkpoint, read_checkpoint
+from treadle.models.decoder import Decoder
+from treadle.models.errors import ModelError
+from treadle.models.generation.capacity import (
+    Capacity,
+    cache_dtype,
+    check_context,
+    check_count,
+    default_pages,
+    page_nbytes,
+)
+from treadle.models.generation.engine import Engine, Prompt, TokenIds, checked_ids
+from treadle.models.generation.options import GenerationOptions
+from treadle.models.generation.pages import PAGE_SIZE, pages_for
+from treadle.models.generation.reply import Reply, ReplyStream
+from treadle.models.generation.runner import Runner
+from treadle.models.generation.scheduler import PROMPT_CHUNK, EngineStatus, Share
+from treadle.models.generation.step import Draws, pack
+from treadle.models.source import Source
+from treadle.models.text import Tokenizer
+from treadle.models.threads import in_thread
+from treadle.serving import background
+
+
+class LanguageModel(anyio.AsyncContextManagerMixin):
+    """A decoder from a Hub name, a folder or a GGUF. Entering loads it, and leaving frees it.
+
+    Up to `slots` requests run at once and `max_queued` more wait. They share a cache of `pages`,
+    each for 16 tokens. `context` defaults to the model's own, as far as the pages hold it.
+    """
+
+    def __init__(
+        self,
+        backend: ComputeBackend,
+        source: Source | str | PathLike[str],
+        *,
+        quantize: QuantLike | None = None,
+        dtype: DTypeLike | None = None,
+        context: int | None = None,
+        slots: int = 16,
+        pages: int | None = None,
+        max_queued: int = 1024,
+        speculate: bool = True,
+        progress: bool = True,
+    ) -> None:
+        for name, count in ("context", context), ("slots", slots), ("pages", pages):
+            check_count(name, count)
+        check_count("max_queued", max_queued, least=0)
+        if context is not None and pages is not None and pages < pages_for(context):
+            raise InvalidArgumentError(
+                f"a context of {context} tokens needs {pages_for(context)} pages, but pages is {pages}"
+            )
+        self.backend = backend
+        self.name = source.name if isinstance(source, Source) else str(source)
+        self._read = partial(read_checkpoint, source, Decoder, quantize=quantize, dtype=dtype)
+        self._context, self._pages = context, pages
+        self._slots, self._max_queued = slots, max_queued
+        self._speculate, self._progress = speculate, progress
+        self._entered: Engine | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._engine.tokenizer
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its reply together."""
+        return self._engine.capacity.context
+
+    def status(self) -> EngineStatus:
+        return self._engine.status()
+
+    async def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Reply:
+        """Continue raw text or token ids, or answer chat messages. Cancelling stops the work."""
+        return await self._engine.generate(prompt, **options)
+
+    def stream(
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> AbstractAsyncContextManager[ReplyStream]:
+        """As `generate`, in pieces. Entering checks and queues the request, and leaving ends it."""
+        return self._engine.stream(prompt, **options)
+
+    async def logits(self, ids: TokenIds) -> NDArray[np.float32]:
+        """The logits that follow each token, as `[tokens, vocabulary]`."""
+        context, vocabulary = self.context, self._decoder.sizes.vocabulary
+        tokens = await in_thread(checked_ids, ids, vocabulary)
+        if len(tokens) > context:
+            raise InvalidArgumentError(
+                f"logits: {len(tokens)} tokens do not fit the context of {context}"
+            )
+        logits = np.empty((len(tokens), vocabulary), np.float32)
+
+        def fill(runner: Runner, start: int) -> None:
+            end = min(start + PROMPT_CHUNK, len(tokens))
+            logits[start:end] = runner.logits(tokens, start, end)
+
+        async with self._scoring:  # Each call has a cache of its own, so they take turns.
+            with closing(await self._new_runner(pages_for(len(tokens)), vocabulary)) as runner:
+                for start in range(0, len(tokens), PROMPT_CHUNK):
+                    await self.backend.run(fill, runner, start)
+        return logits
+
+    @property
+    def _engine(self) -> Engine:
+        if self._entered is None:
+            raise NotInitializedError(f"{self.name} is not loaded. Use it inside `async with`")
+        return self._entered
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        checkpoint: Checkpoint[Decoder] = await in_thread(self._read)
+        self.name, self._decoder = checkpoint.source.name, checkpoint.network
+        check_context(self._context, self._decoder)
+        self._cache_dtype = cache_dtype(checkpoint, self.backend.is_accelerated)
+        self._scoring = anyio.Lock()
+        async with AsyncExitStack() as stack:
+            tokenizer = await self._load(checkpoint, stack)
+            capacity = await self.backend.run(self._capacity)
+            runner = await self._new_runner(capacity.pages, tokenizer.size)
+            stack.callback(runner.close)
+
+            def step(shares: Sequence[Share]) -> Draws:
+                return runner.draw(pack(shares))
+
+            run_step = partial(self.backend.run, step)
+            engine = Engine(run_step, tokenizer, self._decoder.sizes, capacity, self._speculate)
+            self._entered = await stack.enter_async_context(engine)
+            try:
+                yield self
+            finally:
+                self._entered = None
+
+    async def _load(self, checkpoint: Checkpoint[Decoder], stack: AsyncExitStack) -> Tokenizer:
+        """Read the tokenizer while the weights load."""
+        loaded = anyio.Event()
+
+        async def load_weights() -> None:
+            await stack.enter_async_context(
+                checkpoint.loaded(self.backend, progress=self._progress)
+            )
+            loaded.set()
+
+        async with background() as tasks:
+            tasks.start_soon(load_weights)
+            tokenizer = await in_thread(_read_tokenizer, checkpoint.source)
+            await loaded.wait()
+        return tokenizer
+
+    def _capacity(self) -> Capacity:
+        context, pages = self._context or self._decoder.sizes.context, self._pages
+        if pages is None:
+            free = self.backend.memory.info().free // page_nbytes(self._decoder, self._cache_dtype)
+            pages = max(default_pages(context, self._slots, free), pages_for(self._context or 0))
+        return Capacity(min(context, pages * PAGE_SIZE), pages, self._slots, self._max_queued)
+
+    async def _new_runner(self, pages: int, choices: int) -> Runner:
+        return await self.backend.run(Runner, self._decoder, pages, self._cache_dtype, choices)
+
+
+def _read_tokenizer(source: Source) -> Tokenizer:
+    tokenizer = Tokenizer.read(source)
+    if not tokenizer.size:  # Its first use takes a while, so that is here, off the loop.
+        raise ModelError(f"{source.name}: the tokenizer has no tokens")
+    return tokenizer

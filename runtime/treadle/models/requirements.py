@@ -1,0 +1,53 @@
+"""What a backend must offer to run a model, from the model's headers alone."""
+
+from os import PathLike
+
+from treadle import BackendRequirements, DataType, DTypeLike, QuantLike, QuantType
+from treadle.models.checkpoint import Checkpoint, read_checkpoint
+from treadle.models.decoder import Decoder
+from treadle.models.generation.capacity import USUAL_LENGTH, cache_dtype, check_context, page_nbytes
+from treadle.models.generation.pages import pages_for
+from treadle.models.generation.scheduler import PROMPT_CHUNK
+from treadle.models.source import Source
+from treadle.models.threads import in_thread
+
+_WORKING_ROWS = 32
+"""About how many float32 rows of the model's width a step needs for each of its tokens."""
+
+
+async def requirements(
+    source: Source | str | PathLike[str],
+    *,
+    quantize: QuantLike | None = None,
+    dtype: DTypeLike | None = None,
+    context: int | None = None,
+) -> BackendRequirements:
+    """For `registry.select` and the scheduler. It reads no weights, and refuses what loading would.
+
+    `memory` is an estimate: the weights, a step, and the cache of one sequence of `context` tokens.
+    Without `context`, that is 2,048 or the model's own if shorter.
+    """
+
+    def read() -> BackendRequirements:
+        return _for_decoder(
+            read_checkpoint(source, Decoder, quantize=quantize, dtype=dtype), context
+        )
+
+    return await in_thread(read)
+
+
+def _for_decoder(checkpoint: Checkpoint[Decoder], context: int | None) -> BackendRequirements:
+    decoder = checkpoint.network
+    check_context(context, decoder)
+    tokens = context or min(decoder.sizes.context, USUAL_LENGTH)
+    # The CPU's cache is never the smaller one, and a GPU's has a type that the weights have.
+    cached_as = cache_dtype(checkpoint, accelerated=False)
+    cache = pages_for(tokens) * page_nbytes(decoder, cached_as)
+    step = min(tokens, PROMPT_CHUNK) * decoder.sizes.width * _WORKING_ROWS * 4
+    types = {tensor.loads_as for tensor in checkpoint.weights.tensors.values()} | {cached_as}
+    return BackendRequirements(
+        dtypes=[each for each in types if isinstance(each, DataType)],
+        quant_types=[each for each in types if isinstance(each, QuantType)],
+        features=["paged_attention"],
+        memory=checkpoint.weights.memory + cache + step,
+    )
