@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from treadle_testkit.checkpoints import write_checkpoint
     from treadle_testkit.gpus import GPUS
     from treadle_testkit.helpers import assert_close, no_leaks, random_quantized
+    from treadle_testkit.replies import script_reply
     from treadle_testkit.script import Gate, Script
     from treadle_testkit.tensor import MockTensor, MockTensorFactory
 
@@ -28,13 +29,16 @@ __all__ = [
     "assert_close",
     "no_leaks",
     "random_quantized",
+    "script_reply",
     "write_checkpoint",
 ]
+
+_PARTS = "calls", "gpus", "helpers", "script", "tensor", "backend", "checkpoints", "replies"
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        for part in "calls", "gpus", "helpers", "script", "tensor", "backend", "checkpoints":
+        for part in _PARTS:
             module = import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return getattr(module, name)

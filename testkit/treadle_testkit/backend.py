@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from treadle.backend import Backend
 from treadle.core.jobs import Job
@@ -23,8 +23,8 @@ from treadle_interfaces import (
 from treadle_testkit import gpus
 from treadle_testkit.calls import CallLog, CallRecord
 from treadle_testkit.custom import MockKernels
-from treadle_testkit.engine import NumpyEngine
-from treadle_testkit.script import Script
+from treadle_testkit.engine import NumpyEngine, contents
+from treadle_testkit.script import Script, Scripted
 from treadle_testkit.tensor import MockTensor, PoisoningFactory
 
 
@@ -42,7 +42,7 @@ class MockEngine(NumpyEngine):
     def device_name(self) -> str:
         return f"{self.gpu.name if self.device.kind == 'cuda' else 'CPU'} (mock)"
 
-    def begin(self, *details: Any) -> tuple[ArrayLike, ...] | None:
+    def begin(self, *details: Any) -> Scripted | None:
         record = CallRecord.of(self.device, *details)
         self.calls.add(record)
         return self.script.play(record)
@@ -69,6 +69,9 @@ class MockEngine(NumpyEngine):
         if fixed is None:
             super().run(call, operands, job)
             return
+        if callable(fixed):
+            result = fixed(**{name: contents(arg) for name, arg in args.items()})
+            fixed = result if isinstance(result, tuple) else (result,)
         try:
             self.store(outputs, fixed)
         except ValueError:

@@ -18,7 +18,7 @@ from treadle_testkit.arrays import Array
 from treadle_testkit.kernels import KERNELS
 
 
-def _contents(value: Any, widens: bool = True) -> Any:
+def contents(value: Any, widens: bool = True) -> Any:
     """An argument as the kernels take it. A cache is its writable keys and values."""
     if isinstance(value, Tensor):
         array = host.view(value)
@@ -29,7 +29,7 @@ def _contents(value: Any, widens: bool = True) -> Any:
         ends = np.cumsum([np.prod(value.shape), np.prod(value.layout.value_shape)])
         keys, values, _ = np.split(host.raw(value).view(value.dtype.numpy), ends)
         return keys.reshape(value.shape), values.reshape(value.layout.value_shape)
-    return tuple(map(_contents, value)) if isinstance(value, tuple) else value
+    return tuple(map(contents, value)) if isinstance(value, tuple) else value
 
 
 class NumpyEngine(Engine):
@@ -69,8 +69,8 @@ class NumpyEngine(Engine):
     def run(self, call: Call, operands: Operands, job: Job) -> None:
         args, outputs = call.bind(operands)
         with np.errstate(all="ignore"):
-            contents = {name: _contents(arg, call.formula is None) for name, arg in args.items()}
-            result = self.compute(call.op, contents)
+            arrays = {name: contents(arg, call.formula is None) for name, arg in args.items()}
+            result = self.compute(call.op, arrays)
         self.store(outputs, result)
 
     def compute(self, op: str, args: dict[str, Any]) -> Array | tuple[Array, ...]:

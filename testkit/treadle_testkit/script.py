@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import anyio.to_thread
 from numpy.typing import ArrayLike
@@ -28,6 +28,9 @@ FAILURES: dict[str, type[Exception]] = {
     "device_lost": DeviceLostError,
     "unavailable": BackendUnavailableError,
 }
+
+Scripted: TypeAlias = tuple[ArrayLike, ...] | Callable[..., Any]
+"""An op's results, or the function that gives them."""
 
 _CANCEL_CHECK_SECONDS = 0.002
 
@@ -122,6 +125,12 @@ class Script:
             raise InvalidArgumentError(f"returns: expected an op and its results, got {op!r}")
         self._add(op, nth, lambda _: values)
 
+    def computes(self, op: str, fn: Callable[..., Any], nth: int | None = None) -> None:
+        """As `returns`, with what `fn` makes of the op's arguments: by name, and as NumPy arrays."""
+        if op not in KERNELS or not callable(fn):
+            raise InvalidArgumentError(f"computes: expected an op and a function, got {op!r}")
+        self._add(op, nth, lambda _: fn)
+
     def fail(
         self, op: str | None = None, error: str | Exception = "kernel_error", nth: int | None = None
     ) -> None:
@@ -171,7 +180,7 @@ class Script:
         with self._lock:
             self._cues.append(_Cue(op, nth, act, self._device))
 
-    def play(self, record: CallRecord) -> tuple[ArrayLike, ...] | None:
+    def play(self, record: CallRecord) -> Scripted | None:
         """Act on the cues that are due, and give the last fixed result among them."""
         with self._lock:
             due = [cue for cue in self._cues if cue.is_due(record)]
