@@ -126,7 +126,7 @@ class Script:
         self._add(op, nth, lambda _: values)
 
     def computes(self, op: str, fn: Callable[..., Any], nth: int | None = None) -> None:
-        """As `returns`, with what `fn` makes of the op's arguments: by name, and as NumPy arrays."""
+        """As `returns`, with what `fn` makes of the op's arguments, as NumPy arrays by name."""
         if op not in KERNELS or not callable(fn):
             raise InvalidArgumentError(f"computes: expected an op and a function, got {op!r}")
         self._add(op, nth, lambda _: fn)

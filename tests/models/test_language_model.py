@@ -317,13 +317,13 @@ async def test_a_cancelled_entry_frees_everything(mock_backend, folder, op):
 
 async def test_models_on_one_backend_take_turns_by_the_step(mock_backend, folder, llm):
     options = {"ignore_eos": True, "speculate": False}
-    async with LanguageModel(mock_backend, folder, progress=False) as other:
-        async with llm.stream("a", **options), other.stream("a", **options) as pieces:
+    other = LanguageModel(mock_backend, folder, progress=False)
+    async with other, llm.stream("a", **options), other.stream("a", **options) as pieces:
+        await anext(pieces)
+        before = llm.status().steps, other.status().steps
+        while other.status().steps < before[1] + 20:
             await anext(pieces)
-            before = llm.status().steps, other.status().steps
-            while other.status().steps < before[1] + 20:
-                await anext(pieces)
-            assert llm.status().steps - before[0] <= other.status().steps - before[1] + 2
+        assert llm.status().steps - before[0] <= other.status().steps - before[1] + 2
 
 
 async def test_the_context_shrinks_to_leave_room_for_other_models(tmp_path):

@@ -7,6 +7,19 @@ from treadle.models.decoder_layers import Attention, GatedMLP, MixtureOfExperts,
 from treadle.models.decoder_settings import DecoderSettings, RotarySettings
 from treadle.models.errors import ModelError
 from treadle.models.family import Family, register
+from treadle.models.generation import (
+    EngineStatus,
+    GenerationOptions,
+    Logprob,
+    Piece,
+    Prompt,
+    Reply,
+    ReplyStream,
+    ToolCall,
+    Usage,
+)
+from treadle.models.language_model import LanguageModel
+from treadle.models.requirements import requirements
 from treadle.models.rope import Rotary
 from treadle.models.settings import Settings
 from treadle.models.tensors import Module, Parameter, Tensors
@@ -19,22 +32,33 @@ __all__ = [
     "Checkpoint",
     "Decoder",
     "DecoderSettings",
+    "EngineStatus",
     "Family",
     "GatedMLP",
+    "GenerationOptions",
+    "LanguageModel",
+    "Logprob",
     "MixtureOfExperts",
     "ModelError",
     "Module",
     "Parameter",
+    "Piece",
+    "Prompt",
+    "Reply",
+    "ReplyStream",
     "Rotary",
     "RotarySettings",
     "Settings",
     "Sizes",
     "Tensors",
     "Tokenizer",
+    "ToolCall",
+    "Usage",
     "embedding_and_head",
     "families",
     "layers",
     "read_checkpoint",
     "register",
+    "requirements",
     "tensor_shapes",
 ]

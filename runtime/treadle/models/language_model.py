@@ -61,7 +61,8 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         check_count("max_queued", max_queued, least=0)
         if context is not None and pages is not None and pages < pages_for(context):
             raise InvalidArgumentError(
-                f"a context of {context} tokens needs {pages_for(context)} pages, but pages is {pages}"
+                f"a context of {context} tokens needs {pages_for(context)} pages, "
+                f"but pages is {pages}"
             )
         self.backend = backend
         self.name = source.name if isinstance(source, Source) else str(source)

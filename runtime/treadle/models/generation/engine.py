@@ -37,7 +37,7 @@ class Engine(anyio.AsyncContextManagerMixin):
     """Serves requests while it is entered.
 
     `run_step(shares)` does the tensor work, as in `runner.draw(pack(shares))` off the event loop.
-    It must be safe to repeat, and must have stopped writing to the caches once it returns or raises.
+    It must be safe to repeat, and must not write to the caches after it has returned or raised.
     """
 
     def __init__(
@@ -191,7 +191,7 @@ def checked_ids(given: object, vocabulary: int) -> list[int]:
     if not isinstance(ids, list | tuple | range) or not all(map(is_integer, ids)):
         raise InvalidArgumentError(
             "a prompt is text, a list of token ids, or a list of messages such as "
-            f'{{"role": "user", "content": "Hello"}}, but this {type(given).__name__} is none of them'
+            f'{{"role": "user", "content": "Hello"}}, not this {type(given).__name__}'
         )
     if not ids:
         raise InvalidArgumentError("the prompt is empty. Give at least one token")

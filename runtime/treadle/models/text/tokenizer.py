@@ -31,6 +31,8 @@ class Tokenizer:
         self._pieces = Pieces(vocabulary.pipeline)
         self.stop_ids = vocabulary.stop_ids
         """Every token that ends a reply."""
+        self.control_ids = frozenset(self._pieces.controls)
+        """The tokens that `decode` leaves out."""
         self.has_chat_template = "default" in vocabulary.templates
 
     @classmethod
@@ -95,6 +97,10 @@ class Tokenizer:
         """The text of tokens. Control tokens are left out, unless `keep_control`."""
         stream = self.stream(keep_control=keep_control)
         return "".join(map(stream.add, ids)) + stream.finish()
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        return self._pieces.piece(token)
 
     def stream(
         self,
