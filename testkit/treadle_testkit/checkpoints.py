@@ -43,13 +43,15 @@ def write_checkpoint(
         config["text_config"] = {"vocab_size": config.pop("vocab_size"), **config["text_config"]}
     save_file(_random(tensor_shapes(config), seed), folder / "model.safetensors", {"format": "pt"})
     tokenizer.save(str(folder / "tokenizer.json"))
-    about_text = {
+    about_text: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": START,
         "pad_token": PAD,
         "eos_token": END,
         "chat_template": _TEMPLATE,
     }
+    if not issubclass(known.network, Decoder):
+        about_text["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     for name, content in ("config.json", config), ("tokenizer_config.json", about_text):
         (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
     return folder

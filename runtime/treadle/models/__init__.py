@@ -5,6 +5,9 @@ from treadle.models.checkpoint import Checkpoint, read_checkpoint, tensor_shapes
 from treadle.models.decoder import Batch, Block, Decoder, Sizes
 from treadle.models.decoder_layers import Attention, GatedMLP, MixtureOfExperts, embedding_and_head
 from treadle.models.decoder_settings import DecoderSettings, RotarySettings
+from treadle.models.encoding.encoder import Encoder
+from treadle.models.encoding.network import EncoderNetwork, EncoderSettings
+from treadle.models.encoding.packing import Packed, Tokens
 from treadle.models.errors import ModelError
 from treadle.models.family import Family, register
 from treadle.models.generation import (
@@ -32,6 +35,9 @@ __all__ = [
     "Checkpoint",
     "Decoder",
     "DecoderSettings",
+    "Encoder",
+    "EncoderNetwork",
+    "EncoderSettings",
     "EngineStatus",
     "Family",
     "GatedMLP",
@@ -41,6 +47,7 @@ __all__ = [
     "MixtureOfExperts",
     "ModelError",
     "Module",
+    "Packed",
     "Parameter",
     "Piece",
     "Prompt",
@@ -52,6 +59,7 @@ __all__ = [
     "Sizes",
     "Tensors",
     "Tokenizer",
+    "Tokens",
     "ToolCall",
     "Usage",
     "embedding_and_head",

@@ -138,8 +138,12 @@ def read_checkpoint(
     *,
     quantize: QuantLike | None = None,
     dtype: DTypeLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Checkpoint[Network]:
-    """Check a model of a known family, whose network must be a `kind`. It blocks."""
+    """Check a model of a known family, whose network must be a `kind`. It blocks.
+
+    `overrides` replace keys of its `config.json`.
+    """
     source = source if isinstance(source, Source) else locate(source)
     if source.is_gguf:
         from treadle.models.gguf_settings import translate  # Its classes take a while to define.
@@ -159,6 +163,7 @@ def read_checkpoint(
         raise ModelError(
             f"{source.name} is a {family.model_type} model, which is not a {kind.__name__}"
         )
+    config = {**config, **(overrides or {})}
     settings = family.settings.parse(config, where)
     network: Callable[..., Network] = family.network
     return Checkpoint(

@@ -30,15 +30,18 @@ class InputEncoder:
         probe.post_processor = vocabulary.pipeline.post_processor
         self._frames = {1: probe.encode("first"), 2: probe.encode("first", "second")}
 
-    def encode(self, items: Sequence[Item], max_length: int, truncate: bool) -> list[Encoded]:
+    def encode(
+        self, items: Sequence[Item], max_length: int, truncate: bool, first: int
+    ) -> list[Encoded]:
         if isinstance(items, str):
             raise InvalidArgumentError("items must be a list of texts or pairs, not one str")
-        groups = [_texts(item, at) for at, item in enumerate(items)]
+        groups = [_texts(item, at) for at, item in enumerate(items, first)]
         texts = [text for group in groups for text in group]
         tokens = iter(encode_texts(self._vocabulary.pipeline, texts))
         parts = [[next(tokens) for _ in group] for group in groups]
         return [
-            self._frame(self._fit(each, at, max_length, truncate)) for at, each in enumerate(parts)
+            self._frame(self._fit(each, at, max_length, truncate))
+            for at, each in enumerate(parts, first)
         ]
 
     def _fit(

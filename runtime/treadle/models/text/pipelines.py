@@ -68,3 +68,8 @@ def frame(
         pair=[*first, *names(between), *second],
         special_tokens=[(f"token{token}", token) for token in {*before, *between, *after}],
     )
+
+
+def lower_case_first(pipeline: Tokenizer) -> None:
+    others = [] if pipeline.normalizer is None else [pipeline.normalizer]
+    pipeline.normalizer = normalizers.Sequence([normalizers.Lowercase(), *others])

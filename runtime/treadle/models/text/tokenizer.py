@@ -12,6 +12,7 @@ from treadle.models.text.folder import read_folder
 from treadle.models.text.gguf import read_gguf
 from treadle.models.text.inputs import Encoded, InputEncoder, Item
 from treadle.models.text.pieces import Pieces
+from treadle.models.text.pipelines import lower_case_first
 from treadle.models.text.stream import TextStream
 from treadle.models.text.vocabulary import Vocabulary, encode_texts
 from treadle.models.threads import in_thread
@@ -41,11 +42,17 @@ class Tokenizer:
         return await in_thread(lambda: cls.read(locate(source)))
 
     @classmethod
-    def read(cls, source: Source) -> Self:
-        """As `load`, but it blocks, and takes a model that was already located."""
+    def read(cls, source: Source, *, lower_case: bool = False) -> Self:
+        """As `load`, but it blocks, and takes a model that was already located.
+
+        With `lower_case`, text is put in lower case before anything else is done to it.
+        """
         metadata = source.inspect().metadata if source.is_gguf else None
         try:
-            return cls(read_folder(source) if metadata is None else read_gguf(metadata))
+            vocabulary = read_folder(source) if metadata is None else read_gguf(metadata)
+            if lower_case:
+                lower_case_first(vocabulary.pipeline)
+            return cls(vocabulary)
         except ModelError as error:
             reason = str(error).removeprefix(f"{source.name}: ")
             raise ModelError(f"{source.name}: {reason}") from None
@@ -84,14 +91,14 @@ class Tokenizer:
         return self._chats.encode(messages, tools, variables)
 
     def encode_inputs(
-        self, items: Sequence[Item], max_length: int, truncate: bool = False
+        self, items: Sequence[Item], max_length: int, truncate: bool = False, first: int = 0
     ) -> list[Encoded]:
         """An encoder's inputs for texts or pairs of texts, with their special tokens.
 
         An item of more than `max_length` tokens is an error. With `truncate` it is cut instead,
-        and of a pair the longer text is cut first.
+        and of a pair the longer text is cut first. Errors count the items from `first`.
         """
-        return self._inputs.encode(items, max_length, truncate)
+        return self._inputs.encode(items, max_length, truncate, first)
 
     def decode(self, ids: Iterable[int], *, keep_control: bool = False) -> str:
         """The text of tokens. Control tokens are left out, unless `keep_control`."""

@@ -1,0 +1,105 @@
+"""Running texts through a network a pass at a time, with those of concurrent calls joined."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Self
+
+import anyio
+import numpy as np
+from anyio.to_thread import run_sync
+from numpy.typing import NDArray
+
+from treadle import ComputeBackend
+from treadle.models.encoding.packing import Packed, Run, Tokens, find_runs, plan_passes
+from treadle.models.encoding.pipeline import Pipeline, Task
+from treadle.serving import Batcher
+
+Rows = NDArray[np.float32]
+
+_CALLS_JOINED = 64
+_GRAPHS = 64
+_SIGHTINGS_BEFORE_CAPTURE = 3
+_PLANNED_ON_THE_LOOP = 1024
+
+
+class Passes(anyio.AsyncContextManagerMixin):
+    """One task of a loaded pipeline. Each pass is a job of its own, so other work gets its turn."""
+
+    def __init__(
+        self,
+        backend: ComputeBackend,
+        pipeline: Pipeline,
+        task: Task,
+        pass_tokens: int,
+        max_calls: int,
+    ) -> None:
+        self._backend, self._network, self._pass_tokens = backend, pipeline.network, pass_tokens
+        self._width, self._forward = pipeline.widths[task], partial(pipeline.forward, task)
+        self._compiled = backend.compile(self._forward, max_variants=_GRAPHS)
+        self._sightings = Counter[tuple[Run, ...]]()
+        self._batcher = Batcher(self._run_joined, _CALLS_JOINED, 0, max_calls, concurrency=1)
+
+    @asynccontextmanager
+    async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
+        with self._compiled:
+            async with self._batcher:
+                yield self
+
+    @property
+    def queued(self) -> int:
+        return self._batcher.queued
+
+    async def warm(self, max_length: int) -> None:
+        """Compile the kernels of every size of pass. One block is enough, as all are alike."""
+        for lengths in [2], [max_length], [2, 2, 3, max_length // 2]:
+            await self._backend.run(self._try, [min(length, max_length) for length in lengths])
+
+    def _try(self, lengths: Sequence[int]) -> None:
+        texts = [Tokens(zeros, zeros) for zeros in (np.zeros(n, np.int32) for n in lengths)]
+        self._forward(self._pack(texts), depth=1).to_numpy()
+
+    async def run(self, texts: Sequence[Tokens]) -> Rows:
+        """A call queues one pass at a time, so that a short call never waits for a long one."""
+        rows = np.empty((len(texts), self._width), np.float32)
+        for chosen in await self._plan(texts):
+            rows[chosen] = await self._batcher([texts[at] for at in chosen])
+        return rows
+
+    async def _plan(self, texts: Sequence[Tokens]) -> list[NDArray[np.intp]]:
+        if len(texts) > _PLANNED_ON_THE_LOOP:
+            return await run_sync(plan_passes, texts, self._pass_tokens)
+        return plan_passes(texts, self._pass_tokens)
+
+    async def _run_joined(self, calls: list[list[Tokens]]) -> list[Rows]:
+        if len(calls) == 1:
+            return [await self._backend.run(self._run_pass, calls[0])]
+        texts = [text for call in calls for text in call]
+        rows = np.empty((len(texts), self._width), np.float32)
+        for chosen in await self._plan(texts):
+            rows[chosen] = await self._backend.run(self._run_pass, [texts[at] for at in chosen])
+        return np.split(rows, np.cumsum([len(call) for call in calls[:-1]]))
+
+    def _run_pass(self, texts: Sequence[Tokens]) -> Rows:
+        batch = self._pack(texts)
+        forward = self._compiled if self._recurs(batch.runs) else self._forward
+        return forward(batch).to_numpy()
+
+    def _recurs(self, runs: tuple[Run, ...]) -> bool:
+        if len(runs) > 1:
+            return False
+        self._sightings[runs] += 1
+        return self._sightings[runs] >= _SIGHTINGS_BEFORE_CAPTURE
+
+    def _pack(self, texts: Sequence[Tokens]) -> Packed:
+        columns = (
+            [text.ids for text in texts],
+            [text.type_ids for text in texts],
+            [self._network.positions(text.ids) for text in texts],
+        )
+        ids, type_ids, positions = (
+            self._backend.factory.from_numpy(np.concatenate(column, dtype=np.int32))
+            for column in columns
+        )
+        return Packed(ids, type_ids, positions, find_runs(texts))
