@@ -11,6 +11,8 @@ from pathlib import Path
 SUITES = {
     "generation": "generation:small_model",
     "generation-1b": "generation:large_model",
+    "families": "families:run",
+    "engine": "engine:run",
     "quantized": "products:quantized",
     "avx2": "products:forced_to_avx2",
     "floats": "products:floats",

@@ -6,16 +6,14 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import anyio
 import numpy as np
 
 from benchmarks.harness import Row, Setting
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
-from benchmarks.peers import cpu_backend
-from hub import DEFAULT_MODEL, locate
-from llama import Conversation, Llama
-from vocabulary import Vocabulary
+from benchmarks.peers import cpu_backend, served
+from treadle.cli.model_options import DEFAULT_MODEL
+from treadle.models import LanguageModel, Tokenizer, locate
 
 LENGTH = 512
 TOPICS = (
@@ -38,9 +36,11 @@ def _log_softmax(logits: Any) -> Any:
 
 
 def _ours(setting: Setting, texts: list[list[int]], path: Path, quantize: str | None = None) -> Any:
-    with cpu_backend(setting.threads) as backend:
-        model = anyio.run(Llama.load, backend, path, quantize)
-        return [_log_softmax(Conversation(model, LENGTH).logits(ids).to_numpy()) for ids in texts]
+    with (
+        cpu_backend(setting.threads) as backend,
+        served(LanguageModel(backend, path, quantize=quantize)) as llm,
+    ):
+        return [_log_softmax(llm.call("logits", ids)) for ids in texts]
 
 
 def _theirs(setting: Setting, texts: list[list[int]], path: Path, flash: bool) -> Any:
@@ -53,8 +53,8 @@ def _theirs(setting: Setting, texts: list[list[int]], path: Path, flash: bool) -
 
 
 def run(setting: Setting) -> Iterator[Row]:
-    folder = locate(DEFAULT_MODEL)
-    encode = Vocabulary.from_folder(folder).encode
+    source = locate(DEFAULT_MODEL)
+    folder, encode = source.download(), Tokenizer.read(source).encode
     texts = [encode(" ".join(topics[name].split()))[:LENGTH] for name in TOPICS]
     exact = _ours(setting, texts, folder)
 

@@ -4,23 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 
-import anyio
-
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.limits import memory_probe
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
-from benchmarks.peers import cpu_backend
-from llama import Conversation, Llama
+from benchmarks.peers import cpu_backend, served
+from treadle.models import LanguageModel
 from treadle.weights import inspect
 
 PROMPT, STEPS, SHORT, LONG = 512, 32, 16, 4096
-
-
-def _ours(conversation: Conversation, start: int, pieces: Sequence[list[int]]) -> None:
-    conversation.length = start
-    for piece in pieces:
-        conversation.next_token(piece)
 
 
 def _theirs(peer: LlamaCpp, start: int, pieces: Sequence[list[int]]) -> None:
@@ -36,10 +28,9 @@ def compare(setting: Setting, name: str, kind: str, targets: dict[int, str]) -> 
     ids = setting.generator.integers(100, 40000, capacity).tolist()
     nbytes = sum(tensor.file_nbytes for tensor in inspect(path).tensors.values())
     with cpu_backend(setting.threads) as backend, ExitStack() as stack:
-        conversation = Conversation(anyio.run(Llama.load, backend, path), capacity)
-        anyio.run(conversation.prepare)
-        runners: dict[str, Callable[..., None]] = {OURS: partial(_ours, conversation)}
-        logits = conversation.logits(ids[:SHORT]).to_numpy()
+        llm = stack.enter_context(served(LanguageModel(backend, path)))
+        runners: dict[str, Callable[..., None]] = {}
+        logits = llm.call("logits", ids[:SHORT])
         for flash in True, False:  # Which is faster depends on the job.
             peer = stack.enter_context(closing(LlamaCpp(path, setting.threads, capacity, 1, flash)))
             check(f"{name} {kind} logits", logits, peer.feed(ids[:SHORT], 0, SHORT), 0.15)
@@ -49,12 +40,15 @@ def compare(setting: Setting, name: str, kind: str, targets: dict[int, str]) -> 
             pieces = (
                 [[token] for token in ids[context : context + STEPS]] if context else [ids[:PROMPT]]
             )
-            if context:
+            ours = partial(llm.generate, ids[:PROMPT], 1)
+            if context:  # After the first call, all but the prompt's last token is cached.
+                ours = partial(llm.generate, ids[: context + 1], STEPS, cached=True)
                 for runner in runners.values():
                     runner(0, [ids[:context]])
             contenders = {who: partial(runner, context, pieces) for who, runner in runners.items()}
             probe = memory_probe(backend) if context == SHORT else {}
-            seconds, tokens = race(contenders | probe, setting.rounds), sum(map(len, pieces))
+            seconds = race({OURS: ours} | contenders | probe, setting.rounds)
+            tokens = sum(map(len, pieces))
             job = f"decode after {context} tokens" if context else f"prompt of {PROMPT}"
             read = nbytes * STEPS if context == SHORT else 0  # Long ones read the cache too.
             yield Row(f"{name} {kind} {job}", seconds, read, tokens=tokens, target=target)

@@ -13,13 +13,13 @@ import psutil
 
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.models import model_file
-from benchmarks.peers import cpu_backend
+from benchmarks.peers import cpu_backend, served
 from benchmarks.serving import lags_during
-from llama import Conversation, Llama
 from treadle import ComputeBackend
 from treadle.cpu import library
+from treadle.models import Batch, Decoder, read_checkpoint
 
-SHAPES, REQUESTS, WIDTH = 5000, 4000, 64
+SHAPES, REQUESTS, WIDTH, PAGES = 5000, 4000, 64, 40
 
 
 def _chain(backend: ComputeBackend, setting: Setting) -> Row:
@@ -45,15 +45,23 @@ def _seconds_to_capture(call: Callable[[], object]) -> float:
     return (times[1] - times[0]) - (times[2] - times[1])
 
 
-def _llama(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
-    model = anyio.run(Llama.load, backend, model_file("SmolLM2", "Q4_K_M"))
-    eager, compiled = Conversation(model, 640), Conversation(model, 640)
-    anyio.run(compiled.prepare)
+def _llama(backend: ComputeBackend, decoder: Decoder, setting: Setting) -> Iterator[Row]:
+    make, sizes = backend.factory, decoder.sizes
+    page = 16, sizes.kv_heads, sizes.head_dim
+    caches = [make.kv_cache(PAGES, *page, "float16") for _ in decoder.blocks]
+    table = make.from_numpy([range(PAGES)])
+
+    def eager(rows: Any) -> Any:
+        last = rows[2, -1:] if rows.shape[1] > 1 else None
+        batch = Batch(rows[0], rows[1], rows[2], rows[3], table, last)
+        return backend.ops.argmax(decoder.forward(batch, caches))
+
+    compiled = backend.compile(eager)
     ids = setting.generator.integers(100, 40000, setting.generator.integers(450, 513)).tolist()
 
-    def prompt(conversation: Conversation, length: int) -> int:
-        conversation.length = 0
-        return conversation.next_token(ids[:length])
+    def prompt(step: Callable[[Any], Any], length: int) -> Any:
+        rows = [ids[:length], [0] * length, range(length), [length] * length]
+        return step(make.from_numpy(rows, "int64")).item()
 
     for length in len(ids), 1:
         contenders = {
@@ -127,4 +135,6 @@ def run(setting: Setting) -> Iterator[Row]:
         yield from anyio.run(_unrepeated, backend, setting)
         yield from _growth(backend)
         yield _chain(backend, setting)
-        yield from _llama(backend, setting)
+        checkpoint = read_checkpoint(model_file("SmolLM2", "Q4_K_M"), Decoder)
+        with served(checkpoint.loaded(backend)) as decoder:
+            yield from _llama(backend, decoder.model, setting)

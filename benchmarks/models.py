@@ -1,7 +1,6 @@
 """The GGUF files that benchmarks share, made on first use and quantized by llama.cpp itself."""
 
 import ctypes
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,13 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 from benchmarks import llama_peer
-from hub import DEFAULT_MODEL, locate
-from llama import NAMES, Config
 from treadle import DataType
+from treadle.cli.model_options import DEFAULT_MODEL
+from treadle.models import locate, tensor_shapes
 
 FOLDER = platformdirs.user_cache_path("treadle-benchmarks")
 
+MEDIUM_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LLAMA_1B = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -30,49 +30,42 @@ LLAMA_1B = {
 }
 
 
-def _gguf_tensors(tensors: Mapping[str, Any], config: Config) -> Iterator[tuple[str, NDArray[Any]]]:
-    for role, (theirs, ours) in NAMES.items():
-        for layer in range(config.layers if "{}" in ours else 1):
-            if (array := tensors.get(f"{theirs.format(layer)}.weight")) is None:
-                continue
-            if role in ("q", "k"):  # Interleave each head's two halves.
-                halves = array.reshape(-1, 2, config.head_dim // 2, array.shape[1])
-                array = halves.swapaxes(1, 2).reshape(array.shape)
-            yield f"{ours.format(layer)}.weight", array
+def _gguf_tensors(
+    tensors: Mapping[str, Any], settings: Mapping[str, Any]
+) -> Iterator[tuple[str, NDArray[Any]]]:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, settings["num_hidden_layers"])
+    head_dim = settings["hidden_size"] // settings["num_attention_heads"]
+    for name, array in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # Interleave each head's two halves.
+            halves = array.reshape(-1, 2, head_dim // 2, array.shape[1])
+            array = halves.swapaxes(1, 2).reshape(array.shape)
+        yield str(names.get_name(name, [".weight"])), array
 
 
-def _random_tensors(settings: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    width, inner = settings["hidden_size"], settings["intermediate_size"]
-    rows = {"embedding": settings["vocab_size"], "q": width, "out": width, "gate": inner}
-    rows |= {"up": inner, "k": config.kv_heads * config.head_dim}
-    shapes = {role: (count, width) for role, count in rows.items()} | {"down": (width, inner)}
-    shapes["v"] = shapes["k"]
+def _random_tensors(settings: Mapping[str, Any]) -> dict[str, Any]:
     generator, tensors = np.random.default_rng(0), {}
-    for role, (name, _) in NAMES.items():
-        for layer in range(0 if role == "head" else config.layers if "{}" in name else 1):
-            array = np.ones(width, np.float32)
-            if role in shapes:
-                array = (generator.standard_normal(shapes[role], np.float32) * 0.02).astype("f2")
-            tensors[f"{name.format(layer)}.weight"] = array
+    for name, shape in tensor_shapes(settings).items():
+        tensors[name] = np.ones(shape, np.float32)
+        if len(shape) > 1:
+            tensors[name] = (generator.standard_normal(shape, np.float32) * 0.02).astype("f2")
     return tensors
 
 
 def _write(path: Path, name: str) -> None:
-    folder = locate(DEFAULT_MODEL)
+    source = locate(MEDIUM_MODEL if name == "SmolLM2-360M" else DEFAULT_MODEL)
     settings, tokenizer, chat = (
-        json.loads((folder / f"{file}.json").read_bytes())
-        for file in ("config", "tokenizer", "tokenizer_config")
+        source.json(f"{file}.json") for file in ("config", "tokenizer", "tokenizer_config")
     )
     settings |= LLAMA_1B if name == "1B" else {}
-    config, writer = Config.from_hugging_face(settings), gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.layers)
-    writer.add_context_length(config.context)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(settings["num_hidden_layers"])
+    writer.add_context_length(settings["max_position_embeddings"])
     writer.add_embedding_length(settings["hidden_size"])
     writer.add_feed_forward_length(settings["intermediate_size"])
     writer.add_head_count(settings["num_attention_heads"])
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_layer_norm_rms_eps(config.eps)
-    writer.add_rope_freq_base(config.theta)
+    writer.add_head_count_kv(settings["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
+    writer.add_rope_freq_base(settings["rope_theta"])
 
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     tokens += [f"<unused{at}>" for at in range(len(tokens), settings["vocab_size"])]
@@ -92,8 +85,8 @@ def _write(path: Path, name: str) -> None:
 
     _ = DataType.BFLOAT16.numpy  # Teaches NumPy the name that safetensors asks it for.
     real = name != "1B"
-    tensors = load_file(folder / "model.safetensors") if real else _random_tensors(settings, config)
-    for tensor, array in _gguf_tensors(tensors, config):
+    tensors = load_file(source.download() / "model.safetensors") if real else _random_tensors(settings)
+    for tensor, array in _gguf_tensors(tensors, settings):
         writer.add_tensor(tensor, array.astype(np.float32) if real else array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -102,7 +95,10 @@ def _write(path: Path, name: str) -> None:
 
 
 def model_file(name: str, kind: str = "float") -> Path:
-    """`name` is "SmolLM2", or "1B" for that shape with random weights. `kind` is like "Q4_K_M"."""
+    """`name` is "SmolLM2", "SmolLM2-360M", or "1B" for that shape with random weights.
+
+    `kind` is like "Q4_K_M".
+    """
     path = FOLDER / f"{name}-{kind}.gguf"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)

@@ -2,13 +2,19 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager
+from functools import partial
+from itertools import count
 from typing import Any
 
 import anyio
 import numpy as np
+from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 import treadle
+from treadle.models import Reply
+
+_salts = map(str, count())
 
 
 @contextmanager
@@ -19,6 +25,29 @@ def cpu_backend(threads: int) -> Iterator[treadle.ComputeBackend]:
         yield backend
     finally:
         anyio.run(backend.shutdown)
+
+
+class Served:
+    """A model on an event loop of its own, called as a user would but from a plain function."""
+
+    def __init__(self, loop: BlockingPortal, model: Any) -> None:
+        self.loop, self.model = loop, model
+
+    def call(self, method: str, *args: Any, **keywords: Any) -> Any:
+        return self.loop.call(partial(getattr(self.model, method), *args, **keywords))
+
+    def generate(self, prompt: Any, tokens: int, cached: bool = False, **options: Any) -> Reply:
+        """Exactly `tokens` tokens. Unless asked, no page is reused and nothing is guessed."""
+        salt = "" if cached else next(_salts)
+        defaults = {"ignore_eos": True, "speculate": False, "cache_salt": salt}
+        reply: Reply = self.call("generate", prompt, max_tokens=tokens, **defaults | options)
+        return reply
+
+
+@contextmanager
+def served(model: AbstractAsyncContextManager[Any]) -> Iterator[Served]:
+    with start_blocking_portal() as loop, loop.wrap_async_context_manager(model) as entered:
+        yield Served(loop, entered)
 
 
 def pytorch(threads: int) -> Any:

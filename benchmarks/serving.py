@@ -2,26 +2,23 @@
 
 import statistics
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, asynccontextmanager, closing
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
 import anyio
 import numpy as np
-from anyio.from_thread import start_blocking_portal
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
-from benchmarks.peers import cpu_backend, onnx_session
-from bert import DEFAULT_ENCODER, Bert
-from continuous import Generator, Sampling
-from hub import DEFAULT_MODEL, locate
-from llama import Conversation, Llama
+from benchmarks.peers import cpu_backend, onnx_session, served
 from treadle import ComputeBackend
+from treadle.cli.model_options import DEFAULT_ENCODER, DEFAULT_MODEL
+from treadle.models import Encoder, LanguageModel, locate
 from treadle.serving import Scheduler, background
 
 STREAMS, STEPS, TICK = 16, 64, 0.001
@@ -83,24 +80,17 @@ async def _idling() -> Row:
     return Row("idle CPU", figure=100 * share, unit="%", target="under 1%")
 
 
-@asynccontextmanager
-async def _generating(model: Llama) -> AsyncIterator[Generator]:
-    async with (
-        Scheduler([model.backend]) as scheduler,
-        Generator(model, scheduler, STREAMS, pages=256) as generator,
-    ):
-        yield generator
-
-
 async def _streams(
-    generator: Generator, prompts: Sequence[Sequence[int]], steps: int
+    llm: LanguageModel, prompts: Sequence[Sequence[int]], steps: int
 ) -> list[list[int]]:
-    """A task for each stream, which wakes for each of its tokens."""
+    """A task for each stream, which wakes for each of its tokens. No page is reused."""
     replies: list[list[int]] = [[] for _ in prompts]
+    options: Any = {"ignore_eos": True, "speculate": False, "cache_salt": str(time.time())}
 
     async def listen(prompt: Sequence[int], reply: list[int]) -> None:
-        with generator.generate(prompt, steps, Sampling()) as generation:
-            reply += [token async for token in generation]
+        async with llm.stream(prompt, max_tokens=steps, **options) as pieces:
+            async for piece in pieces:
+                reply += piece.tokens
 
     async with anyio.create_task_group() as tasks:
         for prompt, reply in zip(prompts, replies, strict=True):
@@ -119,20 +109,18 @@ def _chat(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
         model_file("SmolLM2", "Q4_K_M"),
         setting.generator.integers(100, 40000, 2000).tolist(),
     )
-    firsts, model = ids[:STREAMS], anyio.run(Llama.load, backend, path)
+    firsts = ids[:STREAMS]
     with ExitStack() as stack:
-        loop = stack.enter_context(start_blocking_portal())
-        generator = stack.enter_context(loop.wrap_async_context_manager(_generating(model)))
-        decode = partial(_streams, generator, [[first] for first in firsts], STEPS)
+        llm = stack.enter_context(served(LanguageModel(backend, path, slots=STREAMS)))
+        loop = llm.loop
+        decode = partial(_streams, llm.model, [[first] for first in firsts], STEPS)
         yield loop.call(_lag, f"{STREAMS} streams decoding", decode)
-        yield loop.call(_lag, f"a prompt of {len(ids)}", partial(_streams, generator, [ids], 1))
+        yield loop.call(_lag, f"a prompt of {len(ids)}", partial(_streams, llm.model, [ids], 1))
         yield loop.call(_idling)
 
-        alone, tokens = Conversation(model, STEPS), firsts[-1:]
-        for _ in range(STEPS):
-            tokens.append(alone.next_token(tokens[-1:]))
-        check("a stream among others", loop.call(decode)[-1], tokens[1:], 0)
-        logits = Conversation(model, STREAMS).logits(firsts).to_numpy()
+        alone = llm.generate(firsts[-1:], STEPS).tokens
+        check("a stream among others", loop.call(decode)[-1], alone, 0)
+        logits = llm.call("logits", firsts)
         contenders: dict[str, Callable[[], Any]] = {OURS: partial(loop.call, decode)}
         for flash in True, False:
             peer = stack.enter_context(
@@ -160,11 +148,10 @@ def _in_batches(embed: Callable[[Any], Any], texts: Sequence[Sequence[int]]) -> 
     return np.concatenate([embed(texts[at : at + BATCH]) for at in range(0, len(texts), BATCH)])
 
 
-def _embeddings(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
-    model = anyio.run(Bert.load, backend, locate(DEFAULT_ENCODER))
+def _embeddings(embed_ids: Callable[[Any], Any], setting: Setting) -> Iterator[Row]:
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     session = onnx_session(path, setting.threads)
-    embedders: dict[str, Any] = {OURS: model.embed, "ONNX Runtime": partial(_onnx_embed, session)}
+    embedders: dict[str, Any] = {OURS: embed_ids, "ONNX Runtime": partial(_onnx_embed, session)}
     # Equal lengths cost the peer no padding, and mixed ones reach it sorted, so as to cost little.
     for job, lengths in (
         ("one text of 24 tokens", [24]),
@@ -188,10 +175,11 @@ def run(setting: Setting) -> Iterator[Row]:
         yield anyio.run(_cancelling, backend, setting)
         for job, path, quantize in (
             ("loading a GGUF", model_file("SmolLM2", "Q4_K_M"), None),
-            ("loading and quantizing", locate(DEFAULT_MODEL), "q8_0"),
+            ("loading and quantizing", locate(DEFAULT_MODEL).download(), "q8_0"),
         ):
             load = partial(backend.weights.load, path, quantize=quantize, replace=True)
             yield anyio.run(_lag, job, load)
         backend.weights.clear()
         yield from _chat(backend, setting)
-        yield from _embeddings(backend, setting)
+        with served(Encoder(backend, DEFAULT_ENCODER)) as encoder:
+            yield from _embeddings(partial(encoder.call, "embed"), setting)

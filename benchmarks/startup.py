@@ -7,13 +7,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from benchmarks.harness import OURS, Row, Setting
 from benchmarks.models import model_file
 
-_GENERATE = str(Path(__file__).parent.parent / "examples/generate.py")
-
+_PRINT_PEAK = """
+with open("/proc/self/status") as status:
+    print(1024 * int(status.read().split("VmHWM:")[1].split()[0]))
+"""
 _LOAD = """
 import sys, time, anyio, treadle
 async def main():
@@ -22,8 +23,26 @@ async def main():
         await backend.weights.load(sys.argv[1])
         print(time.perf_counter() - start)
 anyio.run(main)
-with open("/proc/self/status") as status:
-    print(1024 * int(status.read().split("VmHWM:")[1].split()[0]))
+"""
+_QUANTIZE = """
+import sys, anyio, treadle
+from treadle.models import LanguageModel
+async def main():
+    backend = treadle.registry.create("cpu")
+    async with backend, LanguageModel(backend, sys.argv[1], quantize="q8_0"):
+        print(sum(weight.nbytes for weight in backend.weights.values()))
+anyio.run(main)
+"""
+_TINY = """
+import tempfile, time, anyio
+from treadle.models import LanguageModel
+from treadle_testkit import MockBackend, write_checkpoint
+async def main(folder):
+    start = time.perf_counter()
+    async with MockBackend() as backend, LanguageModel(backend, write_checkpoint(folder)):
+        print(time.perf_counter() - start)
+with tempfile.TemporaryDirectory() as folder:
+    anyio.run(main, folder)
 """
 _TESTKIT = """
 import time
@@ -44,7 +63,8 @@ anyio.run(cycles)
 
 
 def _first_token(cache: str, *args: str) -> float:
-    command, start = [sys.executable, _GENERATE, "Name a colour.", *args], time.perf_counter()
+    command = [sys.executable, "-m", "treadle", "generate", "Name a colour.", *args]
+    start = time.perf_counter()
     environment = os.environ | {"TREADLE_CACHE_DIR": cache}
     with subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -77,7 +97,7 @@ def run(setting: Setting) -> Iterator[Row]:
 
     for path in model_file("SmolLM2", "Q2_K"), large:
         (seconds, peak), size = (
-            _medians(setting.rounds, _LOAD, str(path)),
+            _medians(setting.rounds, _LOAD + _PRINT_PEAK, str(path)),
             path.stat().st_size / 1e6,
         )
         job = f"load a {size:.0f} MB GGUF"
@@ -89,6 +109,12 @@ def run(setting: Setting) -> Iterator[Row]:
             target=f"under {1.2 * size + 300:.0f} MB",
         )
 
+    stored, peak = _medians(1, _QUANTIZE + _PRINT_PEAK, str(model_file("1B")))
+    job = f"quantize the 1B shape to {stored / 1e6:.0f} MB as it loads: peak memory"
+    yield Row(job, figure=peak / 1e6, unit="MB", target=f"under {stored / 1e6 + 500:.0f} MB")
+
+    (tiny,) = _medians(setting.rounds, _TINY)
+    yield Row("mock: write a tiny checkpoint and load it", {OURS: tiny}, target="under 0.5 s")
     importing, cycle = _medians(setting.rounds, _TESTKIT)
     yield Row("import treadle_testkit", {OURS: importing}, target="under 0.3 s")
     yield Row("mock: create, initialize, matmul, shut down", {OURS: cycle}, target="under 5 ms")
