@@ -61,7 +61,7 @@ def _speculation(
     contenders = {OURS: partial(decode, True), "no speculation": partial(decode, False)}
     yield Row(job, race(contenders, setting.rounds), tokens=REPLY * len(prompts), target=target)
     if shutil.which("llama-lookup"):
-        texts = [llm.model.tokenizer.decode(ids, skip_special_tokens=False) for ids in prompts]
+        texts = [llm.model.tokenizer.decode(ids, keep_control=True) for ids in prompts]
         for name, drafts in ("with lookup decoding", 8), ("without", 0):
             rate = statistics.harmonic_mean(_lookup_rate(setting, text, drafts) for text in texts)
             yield Row(f"{job}: llama.cpp {name}", figure=rate, unit="tokens/s")

@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +18,14 @@ import anyio
 import numpy as np
 
 from benchmarks.harness import OURS, check, race
-from llama import NAMES, PAGE_SIZE, Batch, Config, Llama
-from treadle import BackendUnavailableError, QuantType, quant
+from treadle import BackendUnavailableError, DataType, QuantType, quant
 from treadle.core.process import cpu_quota
+from treadle.core.sizes import ceil_div
 from treadle.cuda import CudaBackend
+from treadle.models import Batch, Decoder, Tensors
+from treadle.models.families.llama import Llama, LlamaSettings
+from treadle.models.generation import PAGE_SIZE
+from treadle.models.tensors import Home, Manifest
 
 ROOT = Path(__file__).parent.parent
 WORKERS = 12
@@ -43,12 +47,27 @@ class Sizes:
     inner: int = 8192
     vocabulary: int = 128256
     context: int = 512
-    config: Config = Config(16, kv_heads=8, head_dim=64, context=8192, eps=1e-5, theta=5e5)  # noqa: RUF009
+    layers: int = 16
+    kv_heads: int = 8
+    head_dim: int = 64
     rounds: int = 7
 
     @property
+    def settings(self) -> LlamaSettings:
+        config = {
+            "vocab_size": self.vocabulary,
+            "hidden_size": self.width,
+            "intermediate_size": self.inner,
+            "num_hidden_layers": self.layers,
+            "num_attention_heads": self.width // self.head_dim,
+            "num_key_value_heads": self.kv_heads,
+            "tie_word_embeddings": True,
+        }
+        return LlamaSettings.parse(config, "the benchmark's Llama")
+
+    @property
     def matrices(self) -> dict[str, tuple[int, int]]:
-        width, kv = self.width, self.config.kv_heads * self.config.head_dim
+        width, kv = self.width, self.kv_heads * self.head_dim
         rows = {"embedding": self.vocabulary, "q": width, "k": kv, "v": kv, "out": width}
         rows |= {"gate": self.inner, "up": self.inner}
         return {role: (n, width) for role, n in rows.items()} | {"down": (width, self.inner)}
@@ -82,7 +101,7 @@ def run_tests(tests: Sequence[str]) -> Line:
     return Line("Conformance", result, "no failure", not failed)
 
 
-def put_random(backend: CudaBackend, name: str, shape: tuple[int, int]) -> Any:
+def put_random(backend: CudaBackend, name: str, shape: tuple[int, ...]) -> Any:
     """Store a Q4_K matrix that repeats 16 random rows, and return those as floats."""
     rows = np.random.default_rng(len(backend.weights)).normal(0, 0.02, (16, shape[1]))
     blocks = np.frombuffer(quant.quantize(rows, QuantType.Q4_K), np.uint8).reshape(16, -1)
@@ -144,25 +163,29 @@ async def product(backend: CudaBackend, sizes: Sizes, peer: Any) -> list[Line]:
     ]
 
 
-def weight_names(config: Config) -> Iterator[tuple[str, str]]:
-    for role, (name, _) in NAMES.items():
-        for layer in range(0 if role == "head" else config.layers if "{}" in name else 1):
-            yield role, f"{name.format(layer)}.weight"
+def random_llama(backend: CudaBackend, sizes: Sizes) -> Decoder:
+    """Its weights are made in place, with no file."""
+    manifest = Manifest(available=(), loaded_at=Home(backend, "", DataType.FLOAT32))
+    model = Llama(Tensors(manifest), sizes.settings)
+    for name, shape in manifest.shapes.items():
+        if len(shape) == 2:
+            put_random(backend, name, shape)
+        else:
+            backend.weights.put(name, np.ones(shape))
+    for name, table in manifest.derived.items():
+        backend.weights.put(name, table.make())
+    return model
 
 
 async def decode(backend: CudaBackend, sizes: Sizes, peer: Any) -> list[Line]:
-    for role, name in weight_names(sizes.config):
-        if role in sizes.matrices:
-            put_random(backend, name, sizes.matrices[role])
-        else:
-            backend.weights.put(name, np.ones(sizes.width))
-    model, make = Llama(backend, sizes.config), backend.factory.from_numpy
-    pages = -(-sizes.context // PAGE_SIZE)
-    caches, table = model.new_caches(pages), make(np.arange(pages)[None])
-    sequence, position = make([0]), make([sizes.context - 1])
+    model, make = random_llama(backend, sizes), backend.factory.from_numpy
+    pages = ceil_div(sizes.context, PAGE_SIZE)
+    cache_shape = pages, PAGE_SIZE, sizes.kv_heads, sizes.head_dim
+    caches = [backend.factory.kv_cache(*cache_shape, "float16") for _ in model.blocks]
+    places = make([0]), make([sizes.context - 1]), make([sizes.context]), make([range(pages)])
 
     def step(ids: Any) -> Any:
-        return model.forward(caches, Batch(ids, sequence, position, table))
+        return model.forward(Batch(ids, *places), caches)
 
     graph, ids = await backend.capture(step, make([0])), make([1])
     same = np.array_equal(graph(ids).to_numpy(), step(ids).to_numpy())

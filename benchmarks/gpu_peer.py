@@ -33,16 +33,16 @@ class Peer:
 
     def decode(self, sizes: Any) -> Callable[[], None]:
         """One token through a Llama, with a static cache and PyTorch's fused norm and attention."""
-        config, dim = sizes.config, sizes.config.head_dim
+        dim = sizes.head_dim
         shapes = dict(sizes.matrices)
         table, gain = self._random(*shapes.pop("embedding")), self._random(sizes.width)
-        shapes["cache"] = 2, 1, config.kv_heads, sizes.context, dim
-        layers = [{n: self._random(*s) for n, s in shapes.items()} for _ in range(config.layers)]
+        shapes["cache"] = 2, 1, sizes.kv_heads, sizes.context, dim
+        layers = [{n: self._random(*s) for n, s in shapes.items()} for _ in range(sizes.layers)]
         cos, sin = self._random(dim), self._random(dim)
         ids = torch.ones(1, dtype=torch.int64, device=self._device)
 
         def norm(x: Any) -> Any:
-            return functional.rms_norm(x, gain.shape, gain, config.eps)
+            return functional.rms_norm(x, gain.shape, gain, 1e-6)
 
         def rope(x: Any) -> Any:
             return x * cos + x.roll(dim // 2, -1) * sin

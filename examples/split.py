@@ -1,185 +1,154 @@
-"""Run a Llama that is too large for one worker, with a range of its layers on each of several."""
+"""Run a model that is too large for one worker, with a range of its layers on each of several.
+
+python examples/split.py "What is a treadle?" --workers 2 --memory-limit 110MiB
+"""
 
 import argparse
 import math
 import re
+import secrets
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import anyio
-import numpy as np
 
 import treadle
-from generate import show_text
-from hub import DEFAULT_MODEL, locate
-from llama import NAMES, PAGE_SIZE, PROMPT_CHUNK, Batch, Llama
-from treadle import ComputeBackend, Graph, TensorLike
+from treadle import ComputeBackend, DataType
+from treadle.cli.text import write
+from treadle.models import Decoder, Piece, Prompt, Tokenizer, locate, read_checkpoint
+from treadle.models.generation import PAGE_SIZE, Capacity, Draws, Engine, Runner, Share, Step, pack
 from treadle.serving import Scheduler, kept
 from treadle.serving.cluster import WorkerSpec, start_workers
-from treadle.weights import inspect
-from vocabulary import Vocabulary
 
 PIPELINING = treadle.BackendRequirements(features=["pipeline_parallelism"])
 
 
 @dataclass(frozen=True)
 class Part:
-    """One worker's share of a model."""
+    """One worker's share of a model. Its weights and caches never leave that worker."""
 
-    path: Path
+    source: str
     quantize: str | None
     layers: range
-    weights: tuple[str, ...]
-    slots: int
-    """How many sequences can be under way, each of up to `capacity` tokens."""
-    capacity: int
+    weights: list[str]
+    pages: int
+    choices: int
 
     async def load(self, backend: ComputeBackend) -> None:
-        model = await Llama.load(backend, self.path, self.quantize, only=self.weights)
-        stage = kept(backend)["stage"] = await backend.run(Stage, model, self)
-        await stage.prepare()
+        checkpoint = read_checkpoint(self.source, Decoder, quantize=self.quantize)
+        stack = kept(backend)["loaded"] = AsyncExitStack()  # Open for as long as the worker lives.
+        loading = checkpoint.loaded(backend, progress=False, only=self.weights, prefix="")
+        decoder = await stack.enter_async_context(loading)
+        dtype = DataType.FLOAT16 if checkpoint.is_quantized else decoder.tensors.dtype
+        runner = await backend.run(Runner, decoder, self.pages, dtype, self.choices, self.layers)
+        kept(backend).update(runner=runner, identity=secrets.token_hex())
 
 
-def divide(path: Path, quantize: str | None, count: int, slots: int, capacity: int) -> list[Part]:
-    """Equal ranges of layers. The first part also embeds, and the last also chooses."""
-    names = list(inspect(path).tensors)
-    layer_of = {name: int(found[1]) for name in names if (found := re.search(r"\.(\d+)\.", name))}
-    total = max(layer_of.values(), default=-1) + 1
-    if not 1 <= count <= total:
-        raise ValueError(f"{total} layers cannot be split over {count} workers")
-    tied = not any(f"{head}.weight" in names for head in NAMES["head"])
+def weights_of(layers: range, names: Sequence[str], count: int) -> list[str]:
+    """The first part also embeds. The last also has the final norm, and the head or its twin."""
+    is_first, is_last = layers.start == 0, layers.stop == count
+    is_tied = "lm_head.weight" not in names
 
-    def belongs(name: str, layers: range) -> bool:
-        first, last, stem = layers.start == 0, layers.stop == total, name.rpartition(".")[0]
-        if name in layer_of:
-            return layer_of[name] in layers
-        if stem in NAMES["embedding"]:
-            return first or (last and tied)
-        return last or stem not in NAMES["norm"] + NAMES["head"]
+    def belongs(name: str) -> bool:
+        if layer := re.search(r"\.(\d+)\.", name):
+            return int(layer[1]) in layers
+        if re.search("embed_tokens|wte|wpe", name):
+            return is_first or (is_last and is_tied)
+        return is_last
 
-    ranges = [range(*ends) for ends in pairwise(total * at // count for at in range(count + 1))]
-    return [
-        Part(path, quantize, layers, tuple(n for n in names if belongs(n, layers)), slots, capacity)
-        for layers in ranges
-    ]
+    return list(filter(belongs, names))
 
 
-class Stage:
-    """A part at work. Its weights and caches never leave its worker."""
-
-    def __init__(self, model: Llama, part: Part) -> None:
-        self._model, self._layers = model, part.layers
-        pages = np.arange(part.slots * math.ceil(part.capacity / PAGE_SIZE))
-        self._caches = model.new_caches(len(pages), part.layers)
-        self._table = model.backend.factory.from_numpy(pages.reshape(part.slots, -1))
-        self._lengths = [0] * part.slots
-        self._graph: Graph[TensorLike] | None = None
-
-    async def prepare(self) -> None:
-        backend, first = self._model.backend, self._layers.start
-        if backend.capabilities().supports_graphs:
-            width = self._model.weight("attention_norm", first).shape[0]
-            x = backend.factory.zeros((1, width)) if first else backend.factory.zeros(1, "int64")
-            self._graph = await backend.capture(self._forward, x, self._places(0, 0, 1))
-
-    def _places(self, slot: int, start: int, count: int) -> TensorLike:
-        rows = [[slot] * count, range(start, start + count)]
-        return self._model.backend.factory.from_numpy(rows, "int64")
-
-    def _forward(self, x: TensorLike, places: TensorLike) -> TensorLike:
-        model, layers = self._model, self._layers
-        wanted = model.backend.factory.from_numpy([len(x) - 1]) if len(x) > 1 else None
-        batch = Batch(x, places[0], places[1], self._table, wanted)
-        y = model.run_layers(layers[0], self._caches, x if layers[0] else model.embed(x), batch)
-        return model.backend.ops.argmax(y) if layers.stop == model.config.layers else y
-
-    def advance(self, slot: int, start: int, x: Any) -> Any:
-        """Takes ids or the stream of the stage before. Gives its own stream, or the next id."""
-        if start not in (0, self._lengths[slot]):
-            raise RuntimeError("a worker restarted and lost its cache. Start the sequence again")
-        if not self._layers.start:
-            x = self._model.backend.factory.from_numpy(x, "int64")
-        forward = self._graph if self._graph and len(x) == 1 else self._forward
-        y = forward(x, self._places(slot, start, len(x)))
-        self._lengths[slot] = start + len(x)
-        return y.tolist()[0] if self._layers.stop == self._model.config.layers else y
+def identify(backend: ComputeBackend) -> Any:
+    return kept(backend)["identity"]
 
 
-def advance(backend: ComputeBackend, slot: int, start: int, x: Any) -> Any:
-    return kept(backend)["stage"].advance(slot, start, x)
+def advance(backend: ComputeBackend, step: Step, salts: set[str], x: Any, is_last: bool) -> Any:
+    """Takes the stream of the part before. Gives its own, or in the last part the next tokens."""
+    if any(identify(backend) not in salt for salt in salts):
+        raise RuntimeError("a worker restarted and lost its cache. Start the sequence again")
+    runner = kept(backend)["runner"]
+    return runner.draw(step, x) if is_last else runner.pass_on(step, x)
 
 
 class Pipeline:
-    """Sends tokens through the parts in turn. Sequences in different slots overlap."""
+    """Sends each of an engine's steps through the parts in turn."""
+
+    engine: Engine
 
     def __init__(self, scheduler: Scheduler, parts: Sequence[Part]) -> None:
         self.scheduler, self.parts = scheduler, parts
 
-    async def stream(self, prompt: Sequence[int], slot: int = 0) -> AsyncIterator[int]:
-        """The likeliest tokens after a prompt, until the capacity is reached."""
-        length = 0
-        while length + len(prompt) <= self.parts[0].capacity:
-            for start in range(0, len(prompt), PROMPT_CHUNK):
-                x: Any = prompt[start : start + PROMPT_CHUNK]
-                for part in self.parts:
-                    x = await self.scheduler.run(
-                        advance,
-                        slot,
-                        length + start,
-                        x,
-                        requirements=PIPELINING,
-                        weights=part.weights,
-                    )
-            length, prompt = length + len(prompt), [x]
-            yield x
+    async def _run(self, part: Part, job: Any, *args: Any) -> Any:
+        return await self.scheduler.run(job, *args, requirements=PIPELINING, weights=part.weights)
+
+    async def step(self, shares: Sequence[Share]) -> Draws:
+        step, x = await anyio.to_thread.run_sync(pack, shares), None
+        salts = {share.generation.options.cache_salt for share in shares}
+        for part in self.parts[:-1]:
+            x = await self._run(part, advance, step, salts, x, False)
+        draws: Draws = await self._run(self.parts[-1], advance, step, salts, x, True)
+        return draws
+
+    async def stream(self, prompt: Prompt, max_tokens: int) -> AsyncIterator[Piece]:
+        # The salt names the workers' processes, so no page is reused once one has restarted.
+        salt = " ".join([await self._run(part, identify) for part in self.parts])
+        async with self.engine.stream(prompt, max_tokens=max_tokens, cache_salt=salt) as pieces:
+            async for piece in pieces:
+                yield piece
 
 
 @asynccontextmanager
 async def pipeline(
-    parts: Sequence[Part], memory_limit: int | str | None = None, address: str | None = None
+    source: str,
+    quantize: str | None,
+    count: int,
+    context: int,
+    slots: int = 1,
+    memory_limit: int | str | None = None,
+    address: str | None = None,
 ) -> AsyncIterator[Pipeline]:
+    """`count` workers with equal ranges of layers, for `slots` sequences of `context` tokens."""
+    checkpoint, tokenizer = read_checkpoint(source, Decoder), await Tokenizer.load(source)
+    total, sizes = len(checkpoint.network.blocks), checkpoint.network.sizes
+    if not 1 <= count <= total:
+        raise ValueError(f"{total} layers cannot be split over {count} workers")
+    pages, parts = slots * math.ceil(context / PAGE_SIZE), []
+    for start, stop in pairwise(total * at // count for at in range(count + 1)):
+        weights = weights_of(range(start, stop), list(checkpoint.recipes), total)
+        parts.append(Part(source, quantize, range(start, stop), weights, pages, tokenizer.size))
     specs = [WorkerSpec(options={"memory_limit": memory_limit}, setup=part.load) for part in parts]
+    capacity = Capacity(min(context, sizes.context), pages, slots)
     async with start_workers(specs, address) as workers, Scheduler(workers) as scheduler:
-        yield Pipeline(scheduler, parts)
+        model = Pipeline(scheduler, parts)
+        async with Engine(model.step, tokenizer, sizes, capacity) as model.engine:
+            yield model
 
 
-async def generate(options: argparse.Namespace, path: Path) -> None:
-    metadata = inspect(path).metadata
-    folder = "general.architecture" not in metadata
-    vocabulary = Vocabulary.from_folder(path) if folder else Vocabulary.from_gguf(metadata)
-    prompt = vocabulary.encode_chat([{"role": "user", "content": options.prompt}])
-    capacity = len(prompt) + options.max_tokens - 1
-    parts = divide(path, "q8_0" if folder else None, options.workers, 1, capacity)
-    async with pipeline(parts, options.memory_limit, options.address) as model:
-        decode = vocabulary.decoder(prompt)
-        async for token in model.stream(prompt):
-            if token in vocabulary.stops:
-                break
-            show_text(decode(token))
-        show_text("\n")
+async def main(options: argparse.Namespace) -> None:
+    source = locate(options.model)
+    path, quantize = str(source.download()), None if source.is_gguf else "q8_0"
+    prompt = Tokenizer.read(source).encode_chat([{"role": "user", "content": options.prompt}])
+    context, where = len(prompt) + options.max_tokens, (options.memory_limit, options.address)
+    async with pipeline(path, quantize, options.workers, context, 1, *where) as model:
+        async for piece in model.stream(prompt, options.max_tokens):
+            write(piece.text)
+        write("\n")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Split a model's layers over Ray workers.")
     parser.add_argument("prompt")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub name, a folder or a GGUF")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workers", type=int, default=2, metavar="N")
     parser.add_argument("--memory-limit", help="for each worker, such as 110MiB")
     parser.add_argument("--max-tokens", type=int, default=256, metavar="N")
     parser.add_argument("--address", help="of a Ray cluster (default: start a private one)")
-    options = parser.parse_args()
-    if options.max_tokens < 1:
-        parser.error("--max-tokens must be 1 or more")
     try:
-        anyio.run(generate, options, locate(options.model))
+        anyio.run(main, parser.parse_args())
     except (treadle.TreadleError, ValueError, OSError) as error:
         sys.exit(f"error: {error}")
-
-
-if __name__ == "__main__":
-    main()

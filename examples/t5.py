@@ -4,24 +4,21 @@ python examples/t5.py "translate English to German: The house is wonderful."
 """
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import anyio
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 import treadle
-from hub import locate
 from treadle import ComputeBackend, KVCache, TensorLike
+from treadle.models import Source, Tokenizer, locate
 
 MODEL = "google/flan-t5-small"
 
@@ -36,11 +33,11 @@ def buckets(distances: NDArray[Any], count: int, farthest: int) -> NDArray[np.in
 class T5:
     """Each prompt of a batch has one page of each cache."""
 
-    def __init__(self, backend: ComputeBackend, folder: Path) -> None:
+    def __init__(self, backend: ComputeBackend, source: Source) -> None:
         self.backend, self.ops, self.tensor = backend, backend.ops, backend.factory.from_numpy
-        self.config = config = json.loads((folder / "config.json").read_bytes())
+        self.config = config = source.json("config.json") or {}
         if config.get("feed_forward_proj") != "gated-gelu":
-            raise ValueError(f"{folder} is not a T5 model with gated-gelu layers, as Flan-T5 is")
+            raise ValueError(f"{source.name} is not a T5 with gated-gelu layers, as Flan-T5 is")
         self.head_shape = config["num_heads"], config["d_kv"]
         self.buckets = config["relative_attention_num_buckets"]
         self.farthest = config["relative_attention_max_distance"]
@@ -149,17 +146,17 @@ class T5:
 
 
 async def main(options: argparse.Namespace) -> None:
-    folder = locate(options.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    prompts = [tokenizer.encode(text.strip()).ids for text in options.prompts]
+    source = locate(options.model)
+    tokenizer = Tokenizer.read(source)
+    prompts = [tokenizer.encode_prompt(text.strip()) for text in options.prompts]
     async with treadle.registry.create(options.backend) as backend:
-        model = T5(backend, folder)
-        await backend.weights.load(folder, quantize=options.quantize)
+        model = T5(backend, source)
+        await backend.weights.load(source.download(), quantize=options.quantize)
         await model.generate(prompts, 1)  # Loads the kernels.
         start = time.perf_counter()
         answers = await model.generate(prompts, options.max_tokens)
         rate = sum(map(len, answers)) / (time.perf_counter() - start)
-    print(*(tokenizer.decode(answer, skip_special_tokens=True) for answer in answers), sep="\n")
+    print(*map(tokenizer.decode, answers), sep="\n")
     print(f"{rate:.1f} tokens/s, with the encoder", file=sys.stderr)
 
 

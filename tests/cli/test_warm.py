@@ -8,7 +8,6 @@ from random import Random
 
 import pytest
 
-import generate
 import treadle
 from cli.resizing import FLOATS, Resizing, arrays_in
 from treadle import DataType, InvalidArgumentError, OutOfMemoryError, QuantType
@@ -156,14 +155,12 @@ backend.ops.softmax(backend.factory.normal((70, 900)), axis=0)
 
 
 @pytest.mark.exhaustive
-def test_after_warm_the_example_compiles_nothing(monkeypatch):
+def test_after_warm_generate_compiles_nothing(monkeypatch):
     asked, used = set(), set()
     monkeypatch.setattr(library, "fill_cache", lambda variants, _: asked.update(variants))
     monkeypatch.setattr(plan, "address_of", lambda *v: used.add(v) or library.address_of(*v))
     main(["warm", "--quant-types", "q8_0"])
     asked |= used
 
-    monkeypatch.setattr(sys, "argv", ["generate", "Hi", "--max-tokens", "3", "--backend", "cpu"])
-    monkeypatch.setattr(generate.log, "handlers", [])
-    generate.main()
+    main(["generate", "Hi", "--max-tokens", "3", "--backend", "cpu"])
     assert used <= asked

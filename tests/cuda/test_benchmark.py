@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from llama import Config
-
 pytestmark = pytest.mark.anyio
 
 
@@ -21,8 +19,7 @@ def benchmark(monkeypatch):
 
 
 async def test_the_benchmark_prints_its_whole_table(machine, benchmark, capsys):
-    config = Config(layers=1, kv_heads=1, head_dim=64, context=32, eps=1e-5, theta=1e4)
-    sizes = benchmark.Sizes(1024, (16, 256), 256, 256, 16, 20, config, rounds=1)
+    sizes = benchmark.Sizes(1024, (16, 256), 256, 256, 16, 20, layers=1, kv_heads=1, rounds=1)
     await benchmark.main(sizes, ["tests/cuda/test_dlpack.py", "-k", "read_only"], peer=None)
     table = capsys.readouterr().out
     assert re.search(r"Conformance +1 tests .* met", table)

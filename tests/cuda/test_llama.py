@@ -1,76 +1,67 @@
-"""The Llama example, with random weights, against the CPU backend."""
+"""A Llama with random weights, against the CPU backend."""
 
 import numpy as np
 import pytest
 
-from llama import NAMES, Config, Conversation, Llama
 from treadle.cpu import CpuBackend
 from treadle.cuda import CudaBackend
+from treadle.models import Batch, Decoder, LanguageModel, read_checkpoint
+from treadle_testkit import write_checkpoint
 
 pytestmark = pytest.mark.anyio
 
-CONFIG = Config(layers=2, kv_heads=2, head_dim=16, context=64, eps=1e-5, theta=10000.0)
-WIDTH, INNER, VOCABULARY = 64, 96, 100
-SHAPES = {
-    "embedding": (VOCABULARY, WIDTH),
-    "head": (VOCABULARY, WIDTH),
-    **dict.fromkeys(("q", "out"), (WIDTH, WIDTH)),
-    **dict.fromkeys(("k", "v"), (CONFIG.kv_heads * CONFIG.head_dim, WIDTH)),
-    **dict.fromkeys(("gate", "up"), (INNER, WIDTH)),
-    "down": (WIDTH, INNER),
-}
-PROMPT = np.random.default_rng(1).integers(0, VOCABULARY, 19).tolist()
+PROMPT = np.random.default_rng(1).integers(0, 100, 19).tolist()
 
 
-def random_llama(backend, quantize):
-    generator = np.random.default_rng(0)
-    for role, (name, _) in NAMES.items():
-        for layer in range(CONFIG.layers if "{}" in name else 1):
-            key = f"{name.format(layer)}.weight"
-            if role in SHAPES:
-                backend.weights.put(key, generator.normal(0, 0.1, SHAPES[role]), quantize)
-            else:
-                backend.weights.put(key, generator.uniform(0.5, 1.5, WIDTH))
-    return Llama(backend, CONFIG)
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("llama"), max_position_embeddings=64)
 
 
-def logits(model):
+def logits(backend, decoder, cache_dtype):
     """A prompt that crosses a page, then a step of three tokens and a step of one."""
-    conversation = Conversation(model, 32)
-    return np.concatenate([conversation.logits(ids).to_numpy() for ids in (PROMPT, [5, 6, 7], [8])])
+    make, sizes, start, results = backend.factory, decoder.sizes, 0, []
+    page = 16, sizes.kv_heads, sizes.head_dim
+    caches = [make.kv_cache(2, *page, cache_dtype) for _ in decoder.blocks]
+    for ids in PROMPT, [5, 6, 7], [8]:
+        end = start + len(ids)
+        columns = ids, [0] * len(ids), range(start, end), [end] * len(ids), [[0, 1]]
+        batch = Batch(*(make.from_numpy(column, "int64") for column in columns))
+        results.append(decoder.forward(batch, caches).to_numpy())
+        start = end
+    return np.concatenate(results)
 
 
 # Against quantized weights each product of the prompt is in TF32, which keeps 11 bits.
 @pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("q4_0", 5e-3)])
-async def test_logits_match_the_cpu(backend, quantize, tolerance):
-    async with CpuBackend(threads=1) as cpu:
-        reference = random_llama(cpu, quantize)
+async def test_logits_match_the_cpu(backend, folder, quantize, tolerance):
+    checkpoint = read_checkpoint(folder, Decoder, quantize=quantize)
+    async with CpuBackend(threads=1) as cpu, checkpoint.loaded(cpu) as reference:
         # The same weights as floats, so that the CPU's own int8 rounding hides nothing.
         for name, weight in list(cpu.weights.items()):
             if hasattr(weight, "qtype"):
                 cpu.weights.put(name, weight.dequantize().to_numpy(), replace=True)
-        expected = await cpu.run(logits, reference)
-    got = await backend.run(logits, random_llama(backend, quantize))
+        expected = await cpu.run(logits, cpu, reference, "float32")
+    async with checkpoint.loaded(backend) as decoder:
+        got = await backend.run(logits, backend, decoder, "float16" if quantize else "float32")
     assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected)
 
 
-async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu):
+async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu, folder):
     async def generate(backend):
-        async with backend:
-            conversation = Conversation(random_llama(backend, None), 25, temperature=0.9, seed=3)
-            await conversation.prepare()
-            return [token async for token in conversation.stream(PROMPT)]
+        async with backend, LanguageModel(backend, folder, slots=1) as llm:
+            reply = await llm.generate(PROMPT, max_tokens=7, temperature=0.9, seed=3)
+            return reply.tokens
 
     expected = await generate(CpuBackend(threads=1))
     assert len(set(expected)) > 3
     assert await generate(CudaBackend()) == expected
 
 
-async def test_a_decoding_step_launches_kernels_as_they_were_compiled(install, assembler):
+async def test_a_decoding_step_launches_kernels_as_they_were_compiled(install, assembler, folder):
     """Here the stand-in takes each parameter list from real PTX."""
     machine = install(assembler=assembler)
-    async with CudaBackend() as backend:
-        conversation = Conversation(random_llama(backend, "q4_0"), 16, temperature=1.0)
-        await conversation.prepare()
-        assert 0 <= conversation.next_token([1]) < VOCABULARY
+    backend = CudaBackend()
+    async with backend, LanguageModel(backend, folder, quantize="q4_0", slots=1) as llm:
+        assert len((await llm.generate([1], max_tokens=1, temperature=1.0)).tokens) == 1
     assert {"packed_gemv", "paged_flash_attention", "draw", "graph"} <= set(machine.launched)

@@ -4,8 +4,8 @@ import anyio
 import pytest
 
 import treadle
-from hub import locate
 from t5 import MODEL, T5
+from treadle.models import locate
 
 
 def numbers(text):
@@ -31,7 +31,7 @@ ANSWERS = [
 
 async def answers(batches, quantize=None):
     async with treadle.registry.create("cpu") as backend:
-        await backend.weights.load(locate(MODEL), quantize=quantize)
+        await backend.weights.load(locate(MODEL).download(), quantize=quantize)
         model = T5(backend, locate(MODEL))
         return [answer for batch in batches for answer in await model.generate(batch, 64)]
 

@@ -3,7 +3,6 @@ from contextlib import ExitStack
 import pytest
 
 import treadle
-from serving import tiny
 from treadle_testkit import MockBackend
 from treadle_testkit.helpers import initialized
 
@@ -27,13 +26,3 @@ def gpu():
             return backend
 
         yield make
-
-
-@pytest.fixture(scope="session")
-def llama_folder(tmp_path_factory):
-    return tiny.write_llama(tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="session")
-def bert_folder(tmp_path_factory):
-    return tiny.write_bert(tmp_path_factory.mktemp("bert"))

@@ -15,15 +15,15 @@ import pytest
 import ray
 
 import treadle
-from llama import Conversation, Llama
 from serving import jobs
-from serving.jobs import Call, collect, where
-from split import divide, pipeline
+from serving.jobs import Call, where
+from split import pipeline
 from treadle import BackendRequirements as Needs
+from treadle.models import LanguageModel
 from treadle.serving import NothingFitsError, Scheduler, WorkerLostError, background
 from treadle.serving.cluster import WorkerSpec, start_workers
 from treadle.serving.cluster.devices import as_named_here
-from treadle_testkit import MockBackend
+from treadle_testkit import MockBackend, write_checkpoint
 
 pytestmark = pytest.mark.anyio
 
@@ -270,25 +270,28 @@ async def test_workers_serve_trio_too(workers):
     assert await anyio.to_thread.run_sync(partial(anyio.run, main, backend="trio")) == "l4"
 
 
-async def test_a_model_too_large_for_one_worker_gives_the_same_tokens_split(workers, llama_folder):
-    limit, prompts = 560_000, ([5, 6, 7], [8] * 9)
+async def test_a_model_too_large_for_one_worker_gives_the_same_tokens_split(workers, tmp_path):
+    folder = str(write_checkpoint(tmp_path, num_hidden_layers=8))
+    limit, prompts = 1_200_000, ([5, 6, 7], [8] * 19)
     async with treadle.registry.create("cpu", memory_limit=limit) as backend:
         with pytest.raises(treadle.OutOfMemoryError):
-            await Llama.load(backend, llama_folder)
-    async with treadle.registry.create("cpu") as backend:
-        whole = await Llama.load(backend, llama_folder)
-        expected = [await collect(Conversation(whole, 32).stream(prompt)) for prompt in prompts]
-    parts = divide(llama_folder, None, count=2, slots=2, capacity=32)
-    async with pipeline(parts, limit) as model, background() as tasks:
-        calls = [Call(tasks, collect, model.stream(p, slot)) for slot, p in enumerate(prompts)]
+            await backend.weights.load(folder)
+    async with treadle.registry.create("cpu") as backend, LanguageModel(backend, folder) as whole:
+        expected = [(await whole.generate(prompt, max_tokens=24)).tokens for prompt in prompts]
+
+    async def tokens_of(pieces):
+        return [token async for piece in pieces for token in piece.tokens]
+
+    async with pipeline(folder, None, 2, 48, 2, limit) as model, background() as tasks:
+        calls = [Call(tasks, tokens_of, model.stream(prompt, 24)) for prompt in prompts]
         assert [await call.outcome() for call in calls] == expected
 
-        await anext(tokens := model.stream(prompts[0]))
+        await anext(pieces := model.stream(prompts[1], 24))
         with pytest.raises(WorkerLostError):
-            await model.scheduler.run(jobs.die, weights=parts[1].weights)
+            await model.scheduler.run(jobs.die, weights=model.parts[1].weights, priority=1)
         with pytest.raises(RuntimeError, match="lost its cache"):
-            await anext(tokens)
-        assert await collect(model.stream(prompts[0])) == expected[0]
+            await tokens_of(pieces)
+        assert await tokens_of(model.stream(prompts[1], 24)) == expected[1]
 
 
 async def test_ray_lasts_until_the_last_block_ends_and_never_starts_by_itself():

@@ -8,16 +8,24 @@ from collections.abc import Sequence
 import anyio
 
 from treadle.backend import version
-from treadle.cli import bench, info, inspection, warm
+from treadle.cli import bench, generate, info, inspection, warm
 from treadle.cli.text import printable
 from treadle_interfaces import TreadleError
+
+_COMMANDS = {
+    "generate": generate,
+    "info": info,
+    "inspect": inspection,
+    "bench": bench,
+    "warm": warm,
+}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("treadle", description="A tensor runtime for services.")
     parser.add_argument("--version", action="version", version=version())
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in ("info", info), ("inspect", inspection), ("bench", bench), ("warm", warm):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.add_arguments(command)

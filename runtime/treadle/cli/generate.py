@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from anyio.to_thread import run_sync
 
-from treadle.cli.extras import importing
+from treadle.cli.extras import require_extra
 from treadle.cli.model_options import (
     DEFAULT_MODEL,
     add_model_options,
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(options: argparse.Namespace) -> None:
-    with importing("models"):
-        from treadle.models import LanguageModel, locate
+    require_extra("models")
+    from treadle.models import LanguageModel, locate
 
     source = await run_sync(locate, options.model or DEFAULT_MODEL, abandon_on_cancel=True)
     async with await create_backend(options) as backend:

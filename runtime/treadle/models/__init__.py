@@ -25,6 +25,7 @@ from treadle.models.language_model import LanguageModel
 from treadle.models.requirements import requirements
 from treadle.models.rope import Rotary
 from treadle.models.settings import Settings
+from treadle.models.source import Source, locate
 from treadle.models.tensors import Module, Parameter, Tensors
 from treadle.models.text import Tokenizer
 
@@ -57,6 +58,7 @@ __all__ = [
     "RotarySettings",
     "Settings",
     "Sizes",
+    "Source",
     "Tensors",
     "Tokenizer",
     "Tokens",
@@ -65,6 +67,7 @@ __all__ = [
     "embedding_and_head",
     "families",
     "layers",
+    "locate",
     "read_checkpoint",
     "register",
     "requirements",

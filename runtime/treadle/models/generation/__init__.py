@@ -3,12 +3,14 @@
 from treadle.models.generation.capacity import Capacity
 from treadle.models.generation.engine import Engine, Prompt
 from treadle.models.generation.options import GenerationOptions
+from treadle.models.generation.pages import PAGE_SIZE
 from treadle.models.generation.reply import Logprob, Piece, Reply, ReplyStream, ToolCall, Usage
 from treadle.models.generation.runner import Runner
 from treadle.models.generation.scheduler import EngineStatus, Share
 from treadle.models.generation.step import Draws, Step, pack
 
 __all__ = [
+    "PAGE_SIZE",
     "Capacity",
     "Draws",
     "Engine",
