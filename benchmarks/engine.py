@@ -55,7 +55,9 @@ def _speculation(
     llm: Served, setting: Setting, job: str, prompts: list[list[int]], target: str
 ) -> Iterator[Row]:
     def decode(speculate: bool) -> list[Any]:
-        return [llm.generate(ids, REPLY, cached=True, speculate=speculate).tokens for ids in prompts]
+        return [
+            llm.generate(ids, REPLY, cached=True, speculate=speculate).tokens for ids in prompts
+        ]
 
     check(job, decode(True), decode(False), 0)
     contenders = {OURS: partial(decode, True), "no speculation": partial(decode, False)}

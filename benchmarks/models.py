@@ -85,7 +85,9 @@ def _write(path: Path, name: str) -> None:
 
     _ = DataType.BFLOAT16.numpy  # Teaches NumPy the name that safetensors asks it for.
     real = name != "1B"
-    tensors = load_file(source.download() / "model.safetensors") if real else _random_tensors(settings)
+    tensors = (
+        load_file(source.download() / "model.safetensors") if real else _random_tensors(settings)
+    )
     for tensor, array in _gguf_tensors(tensors, settings):
         writer.add_tensor(tensor, array.astype(np.float32) if real else array)
     writer.write_header_to_file()

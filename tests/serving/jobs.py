@@ -38,10 +38,6 @@ async def start(tasks, fn, *args, **options):
     return call
 
 
-async def collect(tokens):
-    return [token async for token in tokens]
-
-
 def where(backend):
     """One `relu`, which a test can hold at a gate."""
     backend.ops.relu(backend.factory.ones(1))
