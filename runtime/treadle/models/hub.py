@@ -73,7 +73,7 @@ class Snapshot:
             return True
         if (self._home / ".no_exist" / self.commit / name).is_file():
             return False
-        return name in self._listing(name)
+        return name in self._listing(f"{name}, if the model has one,")
 
     def isdir(self, path: Path) -> bool:
         if path == self.root or path.exists():
@@ -87,7 +87,11 @@ class Snapshot:
         # These come before any other weights, so it does not matter what else the folder has.
         if self._sizes is None and any((path / name).is_file() for name in _USUAL_WEIGHTS):
             return os.listdir(path)
-        return [file.name for file in self.walk() if file.parent == path]
+        needed = self._name(path / _USUAL_WEIGHTS[0])
+        files = (
+            self.root / name for name in self._listing(f"{needed}, or any weights in its place,")
+        )
+        return [file.name for file in files if file.parent == path]
 
     def walk(self) -> list[Path]:
         """Every file of the commit."""
@@ -115,11 +119,12 @@ class Snapshot:
 
             hub_client.download(self.repo, self.commit, self._name(path), progress)
 
-    def fetch_opened(self, progress: bool) -> None:
-        """Download each file whose header has been read."""
+    def fetch_opened(self, folder: Path, progress: bool) -> None:
+        """Download each file within `folder` whose header has been read."""
         for path in list(self._heads):
-            self.fetch(path, progress)
-            self._heads[path] = bytearray()
+            if path.is_relative_to(folder):
+                self.fetch(path, progress)
+                self._heads[path] = bytearray()
 
 
 class _RemoteStream(io.RawIOBase):

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import httpx2
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
+from huggingface_hub.utils import httpx
 
 from treadle.models.errors import ModelError
 from treadle.models.threads import checkpoint
@@ -16,7 +16,7 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 
 def resolve(repo: str, revision: str | None) -> str:
     """The commit that a branch or a tag stands for. The cache remembers it."""
-    with _explaining(repo, "the model"):
+    with _explaining(repo, "this is no file or folder. A Hub model of this name"):
         return hub.resolve_revision(repo, revision=revision).resolved
 
 
@@ -38,6 +38,7 @@ def download(repo: str, commit: str, file: str, progress: bool) -> None:
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **(options if progress else options | {"disable": True}))
 
+        # The client calls this for each chunk that arrives over HTTP, even if the bar is hidden.
         def update(self, n: float | None = 1) -> bool | None:
             checkpoint()
             return super().update(n)
@@ -59,7 +60,7 @@ def read_range(repo: str, commit: str, file: str, start: int, stop: int) -> byte
         ) as response,
     ):
         utils.hf_raise_for_status(response)
-        first = start if response.status_code == httpx2.codes.PARTIAL_CONTENT else 0
+        first = start if response.status_code == httpx.codes.PARTIAL_CONTENT else 0
         data = bytearray()
         for chunk in response.iter_bytes():
             checkpoint()
@@ -79,7 +80,7 @@ def _explaining(repo: str, needed: str) -> Iterator[None]:
         yield
     except (
         OSError,
-        httpx2.HTTPError,
+        httpx.HTTPError,
         errors.HFValidationError,
         errors.RevisionResolutionError,
     ) as error:
@@ -102,14 +103,14 @@ def _explain(error: BaseException, repo: str, needed: str) -> str:
         case errors.LocalEntryNotFoundError() | errors.RevisionResolutionError() if error.__cause__:
             return _explain(error.__cause__, repo, needed)
         case errors.OfflineModeIsEnabled():
-            return f"{missing}, and HF_HUB_OFFLINE is set. Run once without it"
+            return f"{missing}, and HF_HUB_OFFLINE is set. Run once without that"
         case errors.HfHubHTTPError():
             status = error.response.status_code
             cure = (
                 f"Check the name, and {_LOG_IN}" if status in (401, 403, 404) else "Try again later"
             )
             return f"{missing}, and the Hub answered with status {status}. {cure}"
-        case httpx2.HTTPError():
+        case httpx.HTTPError():
             return f"{missing}, and {page} cannot be reached ({error}). Check the network"
         case _:
             return f"{needed} could not be downloaded: {error}"

@@ -29,8 +29,9 @@ _HUB_NAME = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5,6}(?=\.\w+$)")
-_GGUF_COMPANION = re.compile(r"^\.|(^|[-_.])mmproj[-_.]|(^|\.)imatrix[^-]*$", re.IGNORECASE)
+_GGUF_COMPANION = re.compile(r"^\.|(^|[-_.])mmproj[-_.]|^imatrix", re.IGNORECASE)
 """Hidden files, vision projectors and importance matrices, none of which is a model."""
+_ADAPTER_SETTINGS = "adapter_config.json"
 _MERGE_ADAPTER = "Merge it into its base model, and name the result"
 
 
@@ -45,7 +46,7 @@ class Source:
         self.is_gguf = is_gguf
         """A GGUF holds the whole model, so the files beside it are not the model's."""
         self._path, self._snapshot = path, snapshot
-        self._folder = path.parent if os.path.isfile(path) else path
+        self._folder = path.parent if is_gguf or os.path.isfile(path) else path
         self._info: ModelInfo | None = None
 
     def __repr__(self) -> str:
@@ -111,8 +112,9 @@ class Source:
     def inspect(self) -> ModelInfo:
         """The model's tensors, from headers alone. No weights are downloaded."""
         if self._info is None:
+            is_here = os.path.isfile(self._path) and not _SHARD_NUMBER.search(self._path.name)
             try:
-                info = inspect(self._path, filesystem=self._snapshot)
+                info = inspect(self._path, filesystem=None if is_here else self._snapshot)
             except WeightFileError as error:
                 raise ModelError(self._renamed(str(error))) from None
             if self.is_gguf and info.metadata.get("general.type") == "adapter":
@@ -126,7 +128,7 @@ class Source:
         """Fetch the weights, unless they are here, and return what to give `weights.load`."""
         self.inspect()
         if self._snapshot is not None:
-            self._snapshot.fetch_opened(progress)
+            self._snapshot.fetch_opened(self._folder, progress)
         return self._path
 
     def _inside(self, name: str) -> Path:
@@ -158,15 +160,16 @@ def locate(source: str | os.PathLike[str]) -> Source:
     else:
         raise ModelError(
             f"{name!r} is not a file, a folder or a Hub name. Check the path. A Hub name is "
-            "owner/model, owner/model:Q4_K_M or owner/model/file.gguf, with any @revision last"
+            "owner/model, owner/model:Q4_K_M or owner/model/file.gguf, with an optional @revision"
         )
-    if found.has("adapter_config.json"):
-        raise ModelError(f"{name}: this is a LoRA adapter (adapter_config.json). {_MERGE_ADAPTER}")
+    if found.has(_ADAPTER_SETTINGS):
+        raise ModelError(f"{name}: this is a LoRA adapter ({_ADAPTER_SETTINGS}). {_MERGE_ADAPTER}")
     return found
 
 
 def _hub_name(name: str) -> re.Match[str] | None:
-    parts = _HUB_NAME.fullmatch(name)
+    revision_last = re.sub(r"(@[^:]+)(:.+)$|(@[^/]+)(/.+\.gguf)$", r"\2\4\1\3", name)
+    parts = _HUB_NAME.fullmatch(revision_last)
     if parts is None or parts["repo"].endswith((".gguf", ".safetensors", ".json")):
         return None
     if parts["file"] and (os.path.isdir(parts["repo"]) or not _stays_inside(parts["file"])):
@@ -206,7 +209,7 @@ def _hub_gguf(name: str, snapshot: "Snapshot", file: str | None, tag: str | None
     """The GGUF that a Hub name stands for, if any."""
     root = snapshot.root
     if file is None and tag is None:
-        if any(entry.endswith(".safetensors") for entry in snapshot.listdir(root)):
+        if _has_safetensors(snapshot.listdir(root)):
             return None
         return _default_gguf(name, root, snapshot.walk())
     if file is not None and snapshot.isfile(root / file):
@@ -221,10 +224,15 @@ def _hub_gguf(name: str, snapshot: "Snapshot", file: str | None, tag: str | None
 
 def _default_gguf(name: str, folder: Path, files: list[Path]) -> Path | None:
     """A folder's GGUF model, unless it has safetensors, which come first."""
-    if any(".safetensors" in file.suffixes for file in files if file.parent == folder):
+    names = [file.name for file in files if file.parent == folder]
+    if _has_safetensors(names) or _ADAPTER_SETTINGS in names:
         return None
     models = _gguf_models(files)
     return _only(name, folder, models) if models else None
+
+
+def _has_safetensors(names: list[str]) -> bool:
+    return any(name.endswith((".safetensors", ".safetensors.index.json")) for name in names)
 
 
 def _gguf_models(files: Iterable[Path]) -> list[Path]:

@@ -1,9 +1,9 @@
 """Looking at a model before loading it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from treadle.weights.filesystem import FileSystem
 from treadle_interfaces import DataType, QuantLike, QuantType, Recipe
 
 if TYPE_CHECKING:
-    from treadle.weights.file import Entry
+    from treadle.weights.file import Entry, Header
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,20 @@ class ModelInfo:
     parameters: int
     file_nbytes: int
     memory: int
+    _path: str = field(default="", repr=False, compare=False)
     _entries: Sequence["Entry"] = field(default=(), repr=False, compare=False)
+
+    def __fspath__(self) -> str:
+        """It stands for its path, so `weights.load` takes it, and parses no header again."""
+        return self._path
 
     def planned(self, recipes: Mapping[str, Recipe]) -> "ModelInfo":
         """What `weights.load` would store with these recipes. It raises what that would."""
-        return _describe(self._entries, self.metadata, recipes)
+        return _describe(self._path, self._entries, self.metadata, recipes)
 
 
 def inspect(
-    path: str | PathLike[str],
+    path: str | os.PathLike[str],
     quantize: QuantLike | None = None,
     *,
     filesystem: FileSystem | None = None,
@@ -63,11 +68,22 @@ def inspect(
 
     qtype = None if quantize is None else quant.encodable(quantize)
     entries, metadata = read_model(path, filesystem)
-    return _describe(entries, metadata, plain_recipes(entries, qtype))
+    return _describe(os.fsdecode(path), entries, metadata, plain_recipes(entries, qtype))
+
+
+def local_header(path: str | os.PathLike[str]) -> "Header":
+    """The header of a model on disk. That of a large vocabulary is slow to parse, so is reused."""
+    from treadle.weights.file import Header, RemoteFile
+    from treadle.weights.model import read_model
+
+    entries = list(path._entries) if isinstance(path, ModelInfo) else []
+    if isinstance(path, ModelInfo) and entries and not isinstance(entries[0].file, RemoteFile):
+        return Header(entries, path.metadata)
+    return read_model(path)
 
 
 def _describe(
-    entries: Sequence["Entry"], metadata: dict[str, Any], recipes: Mapping[str, Recipe]
+    path: str, entries: Sequence["Entry"], metadata: dict[str, Any], recipes: Mapping[str, Recipe]
 ) -> ModelInfo:
     from treadle.weights.plan import plan_weights
 
@@ -88,6 +104,7 @@ def _describe(
         parameters=sum(prod(tensor.shape) for tensor in tensors.values()),
         file_nbytes=sum(tensor.file_nbytes for tensor in tensors.values()),
         memory=sum(tensor.memory for tensor in tensors.values()),
+        _path=path,
         _entries=entries,
     )
 

@@ -21,6 +21,7 @@ from treadle.core.sizes import aligned
 from treadle.engine.state import DeviceState
 from treadle.quant.form import Bytes
 from treadle.tensors.tensor import Quantized, Tensor
+from treadle.weights.inspection import local_header
 from treadle.weights.lookups import Lookups
 from treadle_interfaces import (
     DataType,
@@ -190,10 +191,9 @@ class Store(Resident, Mapping[str, Any]):
             raise InvalidArgumentError(f"load: progress must be a plain function, got {progress!r}")
 
         def read() -> dict[str, Any]:
-            from treadle.weights.model import read_model
             from treadle.weights.plan import plain_recipes, plan_weights
 
-            entries, metadata = read_model(path)
+            entries, metadata = local_header(path)
             chosen = plain_recipes(entries, qtype, only) if recipes is None else recipes
             self._fill(plan_weights(entries, chosen, prefix), progress, replace, staged)
             return metadata

@@ -21,6 +21,8 @@ from treadle.weights.rows import Matrix
 from treadle_interfaces import DataType, LoadProgress, QuantType
 
 _MAX_THREADS = 8
+_WORKING_BYTES = 320 << 20
+"""For all threads together. Very long rows make large pieces, and then fewer threads run."""
 _PIECE_WEIGHTS = 1 << 20
 _TRANSPOSED_PIECE_WEIGHTS = 1 << 22
 """Larger, since each such piece takes a pass over the whole matrix in the file."""
@@ -33,7 +35,8 @@ def transfer(
     progress: Callable[[LoadProgress], object] | None,
 ) -> None:
     """Fill each weight by its plan. Once this returns or raises, no thread touches them."""
-    threads = min(cpu_quota(), _MAX_THREADS)
+    largest = max(map(_working_nbytes, plans), default=1)
+    threads = max(1, min(cpu_quota(), _MAX_THREADS, _WORKING_BYTES // largest))
     done, total = 0, sum(plan.file_nbytes for plan in plans)
     pending: deque[Future[None] | Plan] = deque()  # A plan follows the last of its pieces.
 
@@ -87,7 +90,15 @@ def _moves(engine: Engine, plan: Plan, weight: Tensor | Quantized) -> Iterator[C
 def _piece_rows(plan: Plan) -> int:
     weights = _TRANSPOSED_PIECE_WEIGHTS if plan.transpose else _PIECE_WEIGHTS
     unit = 1 if isinstance(plan.layout, Layout) else BLOCK_ROWS
-    return unit * max(1, weights // (unit * plan.row_length))
+    return unit * max(1, weights // (unit * plan.row_length or 1))
+
+
+def _working_nbytes(plan: Plan) -> int:
+    """About the most host memory that one piece takes."""
+    weights = min(_piece_rows(plan), len(plan.rows)) * plan.row_length
+    floats = min(weights, _TRANSPOSED_PIECE_WEIGHTS if plan.transpose else _PIECE_WEIGHTS)
+    # Two copies of the blocks, at about a byte a weight. Then floats: as read, scaled and stored.
+    return max(1, 2 * weights + 12 * floats)
 
 
 def _move_values(engine: Engine, source: Matrix, rows: range, target: Tensor, start: int) -> None:
