@@ -325,6 +325,9 @@ def test_a_gguf_that_was_published_after_the_cached_commit_is_found(hub, tmp_pat
     hub.publish(REPO, ggufs(tmp_path, "m-Q4_0.gguf"))
     locate(REPO).download()
     hub.publish(REPO, ggufs(tmp_path, "m-Q4_0.gguf", "m-Q8_0.gguf"))
+    with pytest.raises(ModelError, match=r"no such GGUF.*m-Q8_0"):
+        locate(f"{REPO}:Q9_0")
+    assert locate(f"{REPO}:Q4_0").inspect().tensors["m-Q4_0.gguf"].file.is_file()
     assert list(locate(f"{REPO}:Q8_0").inspect().tensors) == ["m-Q8_0.gguf"]
 
 

@@ -20,6 +20,12 @@ def resolve(repo: str, revision: str | None) -> str:
         return hub.resolve_revision(repo, revision=revision).resolved
 
 
+def latest(repo: str, revision: str | None) -> str:
+    """The same, but the cache goes on pointing to the commit that it has."""
+    with _explaining(repo, "this GGUF"):
+        return str(hub.model_info(repo, revision=revision).sha)
+
+
 def list_files(repo: str, commit: str, needed_for: str) -> dict[str, int]:
     """The size of each of a commit's files."""
     with _explaining(repo, needed_for):
@@ -99,7 +105,10 @@ def _explain(error: BaseException, repo: str, needed: str) -> str:
                 f"Check the spelling. If the model is private, {_LOG_IN}"
             )
         case errors.RevisionNotFoundError():
-            return "the Hub has no such revision. After @, name a branch, a tag or a commit"
+            return (
+                "the Hub has no such revision. After @, name a branch, a tag or a commit. "
+                f"If you named none, the cached commit is gone: run `hf download {repo}`"
+            )
         case errors.LocalEntryNotFoundError() | errors.RevisionResolutionError() if error.__cause__:
             return _explain(error.__cause__, repo, needed)
         case errors.OfflineModeIsEnabled():

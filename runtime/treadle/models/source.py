@@ -193,15 +193,20 @@ def _on_disk(name: str, path: Path) -> Source:
 def _on_hub(name: str, parts: re.Match[str]) -> Source:
     from treadle.models.hub import Snapshot
 
-    repo, revision = parts["repo"], parts["revision"]
+    repo, revision, file, tag = parts.group("repo", "revision", "file", "tag")
     snapshot = Snapshot(repo, revision)
     try:
-        gguf = _hub_gguf(name, snapshot, parts["file"], parts["tag"])
+        gguf = _hub_gguf(name, snapshot, file, tag)
     except ModelError:
-        if not snapshot.may_be_stale:
+        if not (snapshot.may_be_stale and (file or tag)):
             raise
-        snapshot = Snapshot(repo, revision, refresh=True)  # The file may have been added since.
-        gguf = _hub_gguf(name, snapshot, parts["file"], parts["tag"])
+        from treadle.models.hub_client import latest
+
+        # The file may be newer than the cached commit. Look before moving the cache on from that,
+        # so that a typing slip leaves the cached files in use.
+        _hub_gguf(name, Snapshot(repo, latest(repo, revision)), file, tag)
+        snapshot = Snapshot(repo, revision, refresh=True)
+        gguf = _hub_gguf(name, snapshot, file, tag)
     return Source(name, gguf or snapshot.root, gguf is not None, snapshot)
 
 
