@@ -32,7 +32,7 @@ class FakeHub(ThreadingHTTPServer):
         self.downloaded = []
         """The files that were asked for whole."""
         self.sent = Counter()
-        self.honours_ranges = True
+        self.honours_ranges = self.lists_sizes = True
         self.send_body = lambda stream, body: stream.write(body)
 
     def __enter__(self):
@@ -71,7 +71,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.repos[repo][revision]
         if route == "info":
-            return self.reply(200, json.dumps({"id": repo, "sha": commit}).encode())
+            siblings = [
+                {"rfilename": name, "size": len(data) if hub.lists_sizes else None}
+                for name, data in files.items()
+            ]
+            info = {"id": repo, "sha": commit, "siblings": siblings}
+            return self.reply(200, json.dumps(info).encode())
         if route == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)}

@@ -284,8 +284,8 @@ def test_inspecting_reads_only_headers_and_downloading_only_what_is_needed(hub):
     assert hub.downloaded == ["model.safetensors.index.json", *SHARDS]
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_split_gguf_with_a_long_header_is_inspected_in_place(hub, folder, honours_ranges):
+@pytest.mark.parametrize("is_plain_mirror", [True, False])
+def test_a_split_gguf_with_a_long_header_is_inspected_in_place(hub, folder, is_plain_mirror):
     words = [f"word {number}" for number in range(30_000)]
     tensors, options = {"a": LARGE, "b": LARGE}, {"split_max_tensors": 1, "small_first_shard": True}
     write_gguf(
@@ -293,7 +293,7 @@ def test_a_split_gguf_with_a_long_header_is_inspected_in_place(hub, folder, hono
     )
     files = {f"Q4_0/{path.name}": path.read_bytes() for path in sorted(folder.iterdir())}
     hub.publish(REPO, files)
-    hub.honours_ranges = honours_ranges
+    hub.honours_ranges = hub.lists_sizes = not is_plain_mirror
     source = locate(f"{REPO}:Q4_0")
     assert source.inspect().metadata["tokenizer.ggml.tokens"] == words
     assert not hub.downloaded
@@ -363,6 +363,7 @@ def test_the_rest_of_a_partly_cached_model_is_fetched(hub):
     hub.publish(REPO, PLAIN)
     for name in "config.json", "model.safetensors":
         huggingface_hub.hf_hub_download(REPO, name)
+    hub.publish(REPO, SHARDED)  # The branch moves on, but the rest must match what is cached.
     assert locate(REPO).json("1_Pooling/config.json") == {"cls": True}
 
 

@@ -108,9 +108,9 @@ class Checkpoint(Generic[Network]):
         manifest.loaded_at = Home(backend, prefix, self.activations(backend.is_accelerated))
         names: list[str] = []
         try:
-            path = await in_thread(self.source.download, progress)
+            await in_thread(self.source.download, progress)
             with loading_bar(self.source.name, progress) as show:
-                await backend.weights.load(path, prefix, recipes=recipes, progress=show)
+                await backend.weights.load(self.weights, prefix, recipes=recipes, progress=show)
             names = [*recipes, *manifest.derived]
             await backend.run(self._derive)
             yield self.network

@@ -29,7 +29,7 @@ class Snapshot:
     """A `FileSystem`. Paths are where the files are, or will be once downloaded."""
 
     def __init__(self, repo: str, revision: str | None, refresh: bool = False) -> None:
-        self.repo = repo
+        self.repo, self._revision = repo, revision
         cache = Path(constants.HF_HUB_CACHE).expanduser()
         self._home = cache / f"models--{repo.replace('/', '--')}"
         remembered = None if refresh else self._remembered(revision or "main")
@@ -43,7 +43,7 @@ class Snapshot:
             self.commit = remembered
         self.root = self._home / "snapshots" / self.commit
         self._list_path = self._home / "treadle" / f"{self.commit}.json"
-        self._sizes: dict[str, int] | None = None
+        self._sizes: dict[str, int | None] | None = None
         with suppress(OSError, ValueError):  # A damaged list is fetched again.
             self._sizes = json.loads(self._list_path.read_bytes())
         self._heads: dict[Path, bytearray] = {}
@@ -58,11 +58,11 @@ class Snapshot:
     def _name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
 
-    def _listing(self, needed_for: str = "the list of its files") -> dict[str, int]:
+    def _listing(self, needed_for: str = "the list of its files") -> dict[str, int | None]:
         if self._sizes is None:
             from treadle.models import hub_client
 
-            self._sizes = hub_client.list_files(self.repo, self.commit, needed_for)
+            self._sizes = hub_client.list_files(self.repo, self._revision, self.commit, needed_for)
             with suppress(OSError):  # The cache may be read-only.
                 _write_whole(self._list_path, json.dumps(self._sizes))
         return self._sizes
@@ -102,7 +102,13 @@ class Snapshot:
             return path.stat().st_size
         if not self.isfile(path):
             raise FileNotFoundError(path)
-        return self._listing()[self._name(path)]
+        name, sizes = self._name(path), self._listing()
+        size = sizes[name]
+        if size is None:
+            from treadle.models import hub_client
+
+            size = sizes[name] = hub_client.file_size(self.repo, self.commit, name)
+        return size
 
     def open(self, path: Path) -> io.BufferedReader:
         """Weights that are not cached are read from the Hub, no further than need be."""

@@ -26,15 +26,29 @@ def latest(repo: str, revision: str | None) -> str:
         return str(hub.model_info(repo, revision=revision).sha)
 
 
-def list_files(repo: str, commit: str, needed_for: str) -> dict[str, int]:
-    """The size of each of a commit's files."""
+def list_files(
+    repo: str, revision: str | None, commit: str, needed_for: str
+) -> dict[str, int | None]:
+    """The names of a commit's files, and their sizes where the Hub gives them."""
     with _explaining(repo, needed_for):
         with suppress(errors.CachedRepoTreeNotFoundError):  # `hf download` leaves a list.
-            return {
-                file.path: file.size for file in hub.get_cached_repo_tree(repo, revision=commit)
-            }
-        tree = hub.list_repo_tree(repo, revision=commit, recursive=True)
-        return {file.path: file.size for file in tree if isinstance(file, hub.RepoFile)}
+            tree = hub.get_cached_repo_tree(repo, revision=commit)
+            return {file.path: file.size for file in tree}
+        # By its revision first, since a mirror may not describe a model by its commit.
+        info = hub.model_info(repo, revision=revision, files_metadata=True)
+        if info.sha != commit:
+            info = hub.model_info(repo, revision=commit, files_metadata=True)
+        if info.siblings is None:
+            raise ModelError(f"{repo}: the Hub did not list its files. Check HF_ENDPOINT")
+        return {file.rfilename: file.size for file in info.siblings}
+
+
+def file_size(repo: str, commit: str, file: str) -> int:
+    with _explaining(repo, file):
+        size = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=commit)).size
+    if size is None:
+        raise ModelError(f"{repo}: the Hub did not give the size of {file}. Check HF_ENDPOINT")
+    return size
 
 
 def download(repo: str, commit: str, file: str, progress: bool) -> None:
