@@ -7,6 +7,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, errors, utils
 from huggingface_hub.utils import httpx
+from huggingface_hub.utils.tqdm import tqdm
 
 from treadle.models.errors import ModelError
 from treadle.models.threads import checkpoint
@@ -54,12 +55,14 @@ def file_size(repo: str, commit: str, file: str) -> int:
 def download(repo: str, commit: str, file: str, progress: bool) -> None:
     """Put a file in the cache, whole or not at all."""
 
-    class Bar(utils.tqdm):
+    class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **(options if progress else options | {"disable": True}))
+            if not progress:
+                options["disable"] = True
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
         # The client calls this for each chunk that arrives over HTTP, even if the bar is hidden.
-        def update(self, n: float | None = 1) -> bool | None:
+        def update(self, n: float = 1) -> bool | None:
             checkpoint()
             return super().update(n)
 
