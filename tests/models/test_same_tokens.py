@@ -12,7 +12,7 @@ from treadle_testkit import write_checkpoint
 
 pytestmark = pytest.mark.anyio
 
-SCHEMA = {"type": "array", "items": {"enum": ["spam", "spar", "eggs"]}, "minItems": 6}
+SCHEMA = {"type": "string", "pattern": "^(1234|1235|678){12,}$"}
 KINDS = {
     "greedy": {},
     "sampled": {"temperature": 0.15, "top_k": 40, "top_p": 0.95, "min_p": 0.01},
@@ -35,7 +35,7 @@ async def cpu():
 
 def requests_of_every_kind():
     for seed, kind in enumerate([*KINDS] * 2):
-        prompt = np.random.default_rng(seed).integers(4, 260, 17 + 13 * seed).tolist()
+        prompt = np.random.default_rng(seed).integers(4, 32, 17 + 13 * seed).tolist()
         yield kind, prompt, {"max_tokens": 70, "ignore_eos": True, "seed": seed, **KINDS[kind]}
 
 
@@ -54,7 +54,8 @@ def drawn(replies):
 
 @pytest.mark.parametrize("quantize", [None, "q8_0"])
 async def test_a_request_gets_the_tokens_that_it_would_get_alone(cpu, tmp_path, quantize):
-    folder, requests = write_checkpoint(tmp_path), list(requests_of_every_kind())
+    folder = write_checkpoint(tmp_path, vocab_size=32)  # So few tokens soon repeat themselves.
+    requests = list(requests_of_every_kind())
     async with LanguageModel(cpu, folder, quantize=quantize, progress=False) as llm:
         alone = [(await together(llm, [each], speculate=False))[0] for each in requests]
         assert (llm.status().guessed_tokens, llm.status().cached_tokens) == (0, 0)
