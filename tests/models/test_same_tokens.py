@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 import treadle
+from treadle.cpu import library
 from treadle.models import LanguageModel
 from treadle_testkit import write_checkpoint
 
@@ -102,3 +103,15 @@ async def test_pages_that_are_not_used_are_not_resident(cpu, tmp_path):
         await llm.generate("a", max_tokens=2)
         assert cpu.memory.info().used > 1 << 30
         assert psutil.Process().memory_info().rss - before < 128 << 20
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("llama", "q8_0"), ("mixtral", None)])
+async def test_entering_compiles_what_serving_needs(cpu, tmp_path, monkeypatch, family, quantize):
+    write_checkpoint(tmp_path, family, max_position_embeddings=2048)
+    monkeypatch.setattr(library, "_addresses", linked := {})
+    async with LanguageModel(cpu, tmp_path, quantize=quantize, progress=False) as llm:
+        at_entry = set(linked)
+        await llm.generate([5] * 1100, max_tokens=20, ignore_eos=True)
+        await together(llm, requests_of_every_kind())
+        assert at_entry
+        assert set(linked) - at_entry == set()

@@ -1,6 +1,6 @@
 """A model that generates text, on one backend."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from os import PathLike
@@ -29,6 +29,7 @@ from treadle.models.generation.reply import Reply, ReplyStream
 from treadle.models.generation.runner import Runner
 from treadle.models.generation.scheduler import PROMPT_CHUNK, EngineStatus, Share
 from treadle.models.generation.step import Draws, pack
+from treadle.models.generation.warming import warm_up
 from treadle.models.source import Source
 from treadle.models.text import Tokenizer
 from treadle.models.threads import in_thread
@@ -132,11 +133,11 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             capacity = await self.backend.run(self._capacity)
             runner = await self._new_runner(capacity.pages, tokenizer.size)
             stack.callback(runner.close)
+            await self.backend.run(self._warm_up, runner, tokenizer.size, capacity.context)
 
-            def step(shares: Sequence[Share]) -> Draws:
-                return runner.draw(pack(shares))
+            def run_step(shares: Sequence[Share]) -> Awaitable[Draws]:
+                return self.backend.run(lambda: runner.draw(pack(shares)))
 
-            run_step = partial(self.backend.run, step)
             engine = Engine(run_step, tokenizer, self._decoder.sizes, capacity, self._speculate)
             self._entered = await stack.enter_async_context(engine)
             try:
@@ -166,6 +167,10 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             free = self.backend.memory.info().free // page_nbytes(self._decoder, self._cache_dtype)
             pages = max(default_pages(context, self._slots, free), pages_for(self._context or 0))
         return Capacity(min(context, pages * PAGE_SIZE), pages, self._slots, self._max_queued)
+
+    def _warm_up(self, runner: Runner, choices: int, context: int) -> None:
+        last = range(len(self._decoder.blocks))[-1:]
+        warm_up(runner, partial(Runner, self._decoder, 1, self._cache_dtype, choices, last), context)
 
     async def _new_runner(self, pages: int, choices: int) -> Runner:
         return await self.backend.run(Runner, self._decoder, pages, self._cache_dtype, choices)

@@ -99,8 +99,9 @@ class Grammars:
 
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
+        reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
         raise InvalidArgumentError(
-            f"generate: the schema cannot be enforced: {matcher.get_error()}"
+            f"generate: the schema cannot be enforced: {reason}"
         )
 
 
@@ -120,8 +121,9 @@ class _Vocabulary:
         self.special_token_ids = sorted(token for token in special if token < size)
         self._plain = {piece: at for at, piece in enumerate(self.tokens) if at not in special}
 
-    def __call__(self, text: bytes) -> list[int]:
+    def __call__(self, forced: bytes | str) -> list[int]:
         """The tokens for text that the grammar forces: the model's usual ones, if they spell it."""
+        text = forced.encode() if isinstance(forced, str) else forced
         for before in "", "\n":  # SentencePiece puts a space before the start of a text.
             ids = self._tokenizer.encode(before + text.decode(errors="replace"))
             if usual := self._tail_that_spells(text, ids):

@@ -44,9 +44,10 @@ class Runner:
         if self._graphs is not None:
             self._graphs.close()
 
-    def draw(self, step: Step, stream: TensorLike | None = None) -> Draws:
+    def draw(self, step: Step, stream: TensorLike | None = None, *, may_capture: bool = True) -> Draws:
         """Run a whole model's step, or with the `stream` of the part before, its last part."""
-        upload, forward = self._backend.factory.from_numpy, self._function_for(step.shape)
+        forward = self._function_for(step.shape) if may_capture else self._forward
+        upload = self._backend.factory.from_numpy
         integers, reals = upload(step.integers), upload(step.reals)
         if step.extras is None:
             return Draws(forward(step.shape, integers, reals, stream).tolist())
