@@ -20,6 +20,13 @@ pytestmark = pytest.mark.anyio
 HELLO = [{"role": "user", "content": "Hello"}]
 END = 2
 
+on_either_loop = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -58,6 +65,7 @@ async def test_a_prompt_is_text_ids_or_messages(llm):
     assert [reply.usage.cached_tokens for reply in replies] == [0, 16, 16, 16]
 
 
+@on_either_loop
 async def test_the_pieces_add_up_to_the_scripted_reply(mock_backend, llm):
     text = "Grüße, Grüße, Grüße aus Köln 🙂"
     script_reply(mock_backend, llm, text)
@@ -187,7 +195,6 @@ async def test_ids_that_the_tokenizer_lacks_are_never_drawn(mock_backend, tmp_pa
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_bad_request_is_refused_by_name(llm, prompt, options, message):
     with pytest.raises(treadle.InvalidArgumentError, match=message):
         await llm.generate(prompt, **options)
@@ -207,7 +214,10 @@ async def test_a_reply_fits_its_schema(llm):
         "required": ["city", "n"],
         "additionalProperties": False,
     }
-    replies = [await llm.generate(HELLO, schema=schema, temperature=3, seed=n) for n in range(8)]
+    async with AsyncExitStack() as stack:
+        streams = [llm.stream(HELLO, schema=schema, temperature=3, seed=n) for n in range(8)]
+        started = [await stack.enter_async_context(stream) for stream in streams]
+        replies = [await each.finished() for each in started]
     assert {reply.finish_reason for reply in replies} == {"stop"}
     values = [json.loads(reply.text) for reply in replies]
     assert {tuple(value) for value in values} == {("city", "n")}
@@ -225,6 +235,7 @@ async def test_a_full_queue_refuses_at_once(mock_backend, folder):
         assert llm.status()[:2] == (0, 0)
 
 
+@on_either_loop
 async def test_leaving_a_stream_frees_its_pages_and_stops_its_step(mock_backend, llm):
     gate = mock_backend.script.gate("paged_attention", nth=1)
     async with llm.stream(words(100)) as pieces:
@@ -237,6 +248,7 @@ async def test_leaving_a_stream_frees_its_pages_and_stops_its_step(mock_backend,
         assert (await llm.generate(words(100), max_tokens=1)).usage.cached_tokens == 0
 
 
+@on_either_loop
 async def test_a_request_that_is_cancelled_in_a_step_does_not_disturb_the_others(mock_backend, llm):
     options = {"max_tokens": 30, "ignore_eos": True, "speculate": False}
     alone = await llm.generate(words(5), **options)
@@ -250,6 +262,7 @@ async def test_a_request_that_is_cancelled_in_a_step_does_not_disturb_the_others
             assert (await staying.finished()).tokens == alone.tokens
 
 
+@on_either_loop
 async def test_a_request_that_breaks_a_step_fails_alone(mock_backend, llm):
     options = {"max_tokens": 30, "ignore_eos": True}
     alone = await llm.generate(words(5), **options)
@@ -263,6 +276,7 @@ async def test_a_request_that_breaks_a_step_fails_alone(mock_backend, llm):
     assert llm.status().free_pages == llm.status().pages
 
 
+@on_either_loop
 async def test_leaving_the_model_ends_its_requests_and_frees_everything(mock_backend, folder):
     llm, entered, errors = LanguageModel(mock_backend, folder, progress=False), anyio.Event(), []
 
@@ -288,6 +302,7 @@ async def test_leaving_the_model_ends_its_requests_and_frees_everything(mock_bac
         await llm.generate("a")
 
 
+@on_either_loop
 async def test_a_failed_entry_frees_everything(folder):
     async with MockBackend(memory_limit="8MiB") as backend:
         with no_leaks(backend), pytest.raises(treadle.OutOfMemoryError):
@@ -303,6 +318,7 @@ async def test_a_model_with_no_tokenizer_leaves_nothing_loaded(mock_backend, tmp
 
 
 @pytest.mark.parametrize("op", ["upload", "synchronize"])
+@on_either_loop
 async def test_a_cancelled_entry_frees_everything(mock_backend, folder, op):
     async def enter():
         async with LanguageModel(mock_backend, folder, progress=False):
@@ -315,15 +331,36 @@ async def test_a_cancelled_entry_frees_everything(mock_backend, folder, op):
             tasks.cancel_scope.cancel()
 
 
-async def test_models_on_one_backend_take_turns_by_the_step(mock_backend, folder, llm):
-    options = {"ignore_eos": True, "speculate": False}
-    other = LanguageModel(mock_backend, folder, progress=False)
-    async with other, llm.stream("a", **options), other.stream("a", **options) as pieces:
-        await anext(pieces)
-        before = llm.status().steps, other.status().steps
-        while other.status().steps < before[1] + 20:
-            await anext(pieces)
-        assert llm.status().steps - before[0] <= other.status().steps - before[1] + 2
+@on_either_loop
+async def test_another_job_waits_for_no_more_than_a_step(mock_backend, llm):
+    async def count_steps():
+        counts.append(await mock_backend.run(lambda: llm.status().steps))
+
+    counts, gate = [], mock_backend.script.gate("sample", nth=5)
+    async with llm.stream("a", ignore_eos=True), anyio.create_task_group() as tasks:
+        await gate.reached()
+        tasks.start_soon(count_steps)
+        await anyio.wait_all_tasks_blocked()
+        gate.release()
+    assert counts in ([5], [6]), "the sixth may have been planned, and be waiting its turn"
+
+
+@on_either_loop
+async def test_pieces_do_not_wait_for_a_later_step(mock_backend, llm):
+    with mock_backend.script.gate("sample", nth=5), anyio.fail_after(20):
+        async with llm.stream("a", ignore_eos=True, speculate=False) as pieces:
+            assert [len((await anext(pieces)).tokens) for _ in range(4)] == [1] * 4
+
+
+async def test_a_step_that_fails_in_mid_reply_is_tried_again_in_halves(mock_backend, llm):
+    options = {"max_tokens": 30, "ignore_eos": True, "speculate": False}
+    alone = await llm.generate(words(5), **options)
+    gate = mock_backend.script.gate("sample")
+    mock_backend.script.fail("sample", nth=9)
+    async with llm.stream(words(5), **options) as one, llm.stream(words(5), **options) as other:
+        gate.release()
+        assert (await one.finished()).tokens == (await other.finished()).tokens == alone.tokens
+    assert "scripted" in mock_backend.status().last_error
 
 
 async def test_the_context_shrinks_to_leave_room_for_other_models(tmp_path):

@@ -96,6 +96,10 @@ class Backend:
     def kernels(self) -> KernelManager | None:
         return self.engine.kernels
 
+    @property
+    def jobs_queued(self) -> int:
+        return self._worker.queued
+
     def _devices(self) -> tuple[Device, ...]:
         try:
             return self.capabilities().supported_devices
@@ -125,7 +129,7 @@ class Backend:
             memory_usage=dict.fromkeys(devices, state.pool.used),
             operations_completed=state.completed,
             last_error=state.last_error,
-            jobs_queued=self._worker.queued,
+            jobs_queued=self.jobs_queued,
             jobs_running=self._worker.running,
             backend_specific=self.engine.status(),
         )

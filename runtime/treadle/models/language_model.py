@@ -1,6 +1,6 @@
 """A model that generates text, on one backend."""
 
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
 from functools import partial
 from os import PathLike
@@ -23,12 +23,12 @@ from treadle.models.generation.capacity import (
     page_nbytes,
 )
 from treadle.models.generation.engine import Engine, Prompt, TokenIds, checked_ids
+from treadle.models.generation.local import LocalEngine
 from treadle.models.generation.options import GenerationOptions
 from treadle.models.generation.pages import PAGE_SIZE, pages_for
 from treadle.models.generation.reply import Reply, ReplyStream
 from treadle.models.generation.runner import Runner
-from treadle.models.generation.scheduler import PROMPT_CHUNK, EngineStatus, Share
-from treadle.models.generation.step import Draws, pack
+from treadle.models.generation.scheduler import PROMPT_CHUNK, EngineStatus
 from treadle.models.generation.warming import warm_up
 from treadle.models.source import Source
 from treadle.models.text import Tokenizer
@@ -134,11 +134,8 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             runner = await self._new_runner(capacity.pages, tokenizer.size)
             stack.callback(runner.close)
             await self.backend.run(self._warm_up, runner, tokenizer.size, capacity.context)
-
-            def run_step(shares: Sequence[Share]) -> Awaitable[Draws]:
-                return self.backend.run(lambda: runner.draw(pack(shares)))
-
-            engine = Engine(run_step, tokenizer, self._decoder.sizes, capacity, self._speculate)
+            sizes = self._decoder.sizes
+            engine = LocalEngine(self.backend, runner, tokenizer, sizes, capacity, self._speculate)
             self._entered = await stack.enter_async_context(engine)
             try:
                 yield self
@@ -169,8 +166,10 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         return Capacity(min(context, pages * PAGE_SIZE), pages, self._slots, self._max_queued)
 
     def _warm_up(self, runner: Runner, choices: int, context: int) -> None:
-        last = range(len(self._decoder.blocks))[-1:]
-        warm_up(runner, partial(Runner, self._decoder, 1, self._cache_dtype, choices, last), context)
+        last = range(len(self._decoder.blocks))[-2:]
+        warm_up(
+            runner, partial(Runner, self._decoder, 1, self._cache_dtype, choices, last), context
+        )
 
     async def _new_runner(self, pages: int, choices: int) -> Runner:
         return await self.backend.run(Runner, self._decoder, pages, self._cache_dtype, choices)

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, Self, TypeAlias, Unpack
+from typing import Any, Self, TypeAlias, Unpack
 
 import anyio
 import numpy as np
@@ -13,7 +13,8 @@ from treadle.models.decoder import Sizes
 from treadle.models.generation.capacity import Capacity
 from treadle.models.generation.grammar import Grammars, schema_grammar
 from treadle.models.generation.options import GenerationOptions, Options, is_integer
-from treadle.models.generation.reply import Logprob, Reply, ReplyStream, Usage
+from treadle.models.generation.reply import Reply, ReplyStream
+from treadle.models.generation.roster import Roster
 from treadle.models.generation.scheduler import EngineStatus, Generation, Share, StepScheduler
 from treadle.models.generation.speculation import Guesser
 from treadle.models.generation.step import Draws
@@ -26,11 +27,6 @@ from treadle.serving import background, retry_in_halves
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Prompt: TypeAlias = str | TokenIds | Sequence[Mapping[str, Any]]
 """Raw text, token ids, or chat messages."""
-
-
-class _Client(NamedTuple):
-    writer: Writer
-    pieces: ReplyStream
 
 
 class Engine(anyio.AsyncContextManagerMixin):
@@ -50,15 +46,14 @@ class Engine(anyio.AsyncContextManagerMixin):
     ) -> None:
         self.tokenizer, self.capacity = tokenizer, capacity
         self._run_step, self._sizes, self._speculate = run_step, sizes, speculate
-        self._scheduler = StepScheduler(capacity, sizes.rescaled_after)
+        self._roster = Roster(StepScheduler(capacity, sizes.rescaled_after))
         self._grammars = Grammars(tokenizer, min(tokenizer.size, sizes.vocabulary))
-        self._clients: dict[Generation, _Client] = {}
         self._arrival: anyio.Event | None = None
         """None unless it is entered."""
-        self._stepping: anyio.CancelScope | None = None
+        self._working: anyio.CancelScope | None = None
 
     def status(self) -> EngineStatus:
-        return self._scheduler.status()
+        return self._roster.status()
 
     async def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Reply:
         async with self.stream(prompt, **options) as pieces:
@@ -68,21 +63,22 @@ class Engine(anyio.AsyncContextManagerMixin):
     async def stream(
         self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> AsyncIterator[ReplyStream]:
-        self._scheduler.require_room()
+        self._roster.require_room()
         generation, writer = await in_thread(self._prepare, prompt, options)
         if self._arrival is None:
             raise NotInitializedError(
                 "generate: the model is not loaded. Use it inside `async with`"
             )
-        self._scheduler.add(generation)
-        self._clients[generation] = client = _Client(writer, ReplyStream())
+        pieces = self._roster.add(generation, writer)
         self._arrival.set()
         try:
-            yield client.pieces
+            yield pieces
         finally:
-            self._end(generation, JobCancelledError("stream: it was left before its reply ended"))
-            if self._stepping is not None and not self._scheduler.running:
-                self._stepping.cancel()  # Nobody is left to want the step that is under way.
+            self._roster.fail(
+                generation, JobCancelledError("stream: it was left before its reply ended")
+            )
+            if self._working is not None and not self._roster:
+                self._working.cancel()  # Nobody is left to want the step that is under way.
 
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
@@ -93,8 +89,7 @@ class Engine(anyio.AsyncContextManagerMixin):
                 yield self
             finally:
                 self._arrival = None
-                for generation in list(self._clients):
-                    self._end(generation, JobCancelledError("generate: the model was unloaded"))
+                self._roster.fail_all(JobCancelledError("generate: the model was unloaded"))
 
     # Requests. These run in a thread.
 
@@ -139,51 +134,33 @@ class Engine(anyio.AsyncContextManagerMixin):
 
     async def _serve(self) -> None:
         while self._arrival is not None:
-            if not self._clients:
+            if not self._roster:
                 self._arrival = anyio.Event()
                 await self._arrival.wait()
-            with anyio.CancelScope() as self._stepping:
-                while not self._stepping.cancel_called and (shares := self._scheduler.plan()):
-                    await retry_in_halves(self._step, shares, self._fail)
+            with anyio.CancelScope() as self._working:
+                await self._work()
+            self._roster.announce()
+
+    async def _work(self) -> None:
+        """Until there is nothing to do."""
+
+        async def attempt(some: Sequence[Share]) -> None:
+            await (self._advance(shares) if some is shares else self._step(some))
+            self._roster.announce()
+
+        def fail(share: Share, error: Exception) -> None:
+            self._roster.fail(share.generation, error)
+
+        while shares := self._roster.plan():
+            await retry_in_halves(attempt, shares, fail)
+
+    async def _advance(self, shares: list[Share]) -> None:
+        """Run this step, and any after it. If one fails, `shares` must be left holding that one."""
+        await self._step(shares)
 
     async def _step(self, shares: Sequence[Share]) -> None:
-        shares = [share for share in shares if share.generation in self._clients]
-        if not shares:
-            return
-        tokens, logprobs = await self._run_step(shares)
-        end = 0
-        for share in shares:
-            start, end = end, end + len(share.guesses) + 1
-            if share.generation not in self._clients:
-                continue
-            try:
-                self._deliver(share, tokens[start:end], logprobs[start:end] if logprobs else ())
-            except Exception as error:  # Others have had their tokens, so it is too late to retry.
-                self._fail(share, error)
-
-    def _deliver(self, share: Share, drawn: Sequence[int], logprobs: Sequence[Logprob]) -> None:
-        generation, tokens = share.generation, self._scheduler.accepted(share, drawn)
-        if not tokens:
-            self._scheduler.advance(share, ())
-            return
-        (writer, pieces), count = self._clients[generation], generation.options.logprobs
-        own = [] if count is None else [each._replace(top=each.top[:count]) for each in logprobs]
-        piece = writer.write(tokens, own)
-        self._scheduler.advance(share, piece.tokens)
-        pieces.put(piece)
-        if piece.finish_reason is not None:
-            replied = len(generation.tokens) - generation.prompt_length
-            self._end(
-                generation, Usage(generation.prompt_length, generation.cached_tokens, replied)
-            )
-
-    def _fail(self, share: Share, error: Exception) -> None:
-        self._end(share.generation, error)
-
-    def _end(self, generation: Generation, ending: Usage | Exception) -> None:
-        if client := self._clients.pop(generation, None):
-            self._scheduler.remove(generation)
-            client.pieces.end(ending)
+        if live := self._roster.live(shares):
+            self._roster.deliver(live, await self._run_step(live))
 
 
 def checked_ids(given: object, vocabulary: int) -> list[int]:

@@ -100,9 +100,7 @@ class Grammars:
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
         reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
-        raise InvalidArgumentError(
-            f"generate: the schema cannot be enforced: {reason}"
-        )
+        raise InvalidArgumentError(f"generate: the schema cannot be enforced: {reason}")
 
 
 class _Vocabulary:

@@ -44,7 +44,9 @@ class Runner:
         if self._graphs is not None:
             self._graphs.close()
 
-    def draw(self, step: Step, stream: TensorLike | None = None, *, may_capture: bool = True) -> Draws:
+    def draw(
+        self, step: Step, stream: TensorLike | None = None, *, may_capture: bool = True
+    ) -> Draws:
         """Run a whole model's step, or with the `stream` of the part before, its last part."""
         forward = self._function_for(step.shape) if may_capture else self._forward
         upload = self._backend.factory.from_numpy

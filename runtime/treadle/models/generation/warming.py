@@ -6,22 +6,26 @@ from contextlib import closing
 from treadle.models.generation.options import Options
 from treadle.models.generation.pages import pages_for
 from treadle.models.generation.runner import Runner
-from treadle.models.generation.scheduler import Generation, Share
+from treadle.models.generation.scheduler import SHARED_PROMPT_CHUNK, Generation, Share
 from treadle.models.generation.step import Step, pack
 
 _LONG = 1024
 """Attention over this many keys may take other kernels than over a few."""
-_SEVERAL = 16
+_COUNTS = 1, 4, 6, 16, SHARED_PROMPT_CHUNK
+"""Products take their tiles by the number of tokens."""
 _EXTRAS = Options(logprobs=1, repetition_penalty=2, frequency_penalty=1)
 
 
-def warm_up(runner: Runner, new_last_layer: Callable[[], Runner], context: int) -> None:
-    """Call it before any page is in use. Capturing a whole model would delay the first token."""
+def warm_up(runner: Runner, new_ending: Callable[[], Runner], context: int) -> None:
+    """Call it before any page is in use.
+
+    `new_ending` makes a runner of the last two layers. Capturing all would delay the first token.
+    """
     # Layers may differ in their windows and their weights' types, so one step goes through all.
     runner.draw(_step(1, min(context, _LONG), _EXTRAS), may_capture=False)
-    with closing(new_last_layer()) as last_layer:
-        for count in 1, min(context, _SEVERAL):
-            last_layer.draw(_step(count, count, Options()))
+    with closing(new_ending()) as ending:
+        for count in sorted({min(each, context) for each in _COUNTS}):
+            ending.draw(_step(count, count, Options()))
 
 
 def _step(count: int, length: int, options: Options) -> Step:
