@@ -82,6 +82,11 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         """The most tokens in a prompt and its reply together."""
         return self._engine.capacity.context
 
+    @property
+    def slots(self) -> int:
+        """How many requests run at once."""
+        return self._slots
+
     def status(self) -> EngineStatus:
         return self._engine.status()
 

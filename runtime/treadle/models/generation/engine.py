@@ -98,7 +98,7 @@ class Engine(anyio.AsyncContextManagerMixin):
         tool_use = plan_tools(self.tokenizer, options)
         ids = checked_ids(self._encode(prompt, tool_use), self._sizes.vocabulary)
         generation = Generation(ids, self._limit(len(ids), options.max_tokens), options)
-        grammar = tool_use.grammar
+        grammar = tool_use.grammar if tool_use else None
         if grammar is None and options.schema is not None:
             grammar = schema_grammar(options.schema)
         if grammar is not None:
@@ -110,13 +110,14 @@ class Engine(anyio.AsyncContextManagerMixin):
         if given.get("speculate") or (self._speculate and options.speculate):
             generation.guesser = Guesser(ids)
         stop_ids = () if options.ignore_eos else self.tokenizer.stop_ids
-        text = self.tokenizer.stream(ids, options.stop)
-        return generation, Writer(text, stop_ids, generation.limit - len(ids), tool_use.parser)
+        markers, parser = (tool_use.markers, tool_use.parser) if tool_use else ((), None)
+        text = self.tokenizer.stream(ids, options.stop, keep_control=markers)
+        return generation, Writer(text, stop_ids, generation.limit - len(ids), parser)
 
-    def _encode(self, prompt: Any, tool_use: ToolUse) -> Any:
+    def _encode(self, prompt: Any, tool_use: ToolUse | None) -> Any:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self.tokenizer.encode_chat(prompt, tools=tool_use.tools)
-        if tool_use.tools:
+            return tool_use.encode(prompt) if tool_use else self.tokenizer.encode_chat(prompt)
+        if tool_use:
             raise InvalidArgumentError("generate: with tools, the prompt must be chat messages")
         return self.tokenizer.encode_prompt(prompt) if isinstance(prompt, str) else prompt
 

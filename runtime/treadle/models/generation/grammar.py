@@ -31,9 +31,13 @@ JSON_STYLE = {
 
 def schema_grammar(schema: Json) -> str:
     """The grammar of the JSON values that fit a schema."""
+    return f'{{"grammars": [{{"json_schema": {styled_schema(schema)}}}]}}'
+
+
+def styled_schema(schema: Json) -> str:
+    """A schema as JSON, with the style that replies are held to."""
     try:
-        styled = {**schema, "x-guidance": JSON_STYLE}
-        return json.dumps({"grammars": [{"json_schema": styled}]}, allow_nan=False)
+        return json.dumps({**schema, "x-guidance": JSON_STYLE}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgumentError(f"generate: schema must be plain JSON: {error}") from None
 

@@ -40,6 +40,7 @@ class Piece(NamedTuple):
     tokens: Sequence[int]
     logprobs: Sequence[Logprob] = ()
     tool_calls: Sequence[ToolCall] = ()
+    """Only the last piece has any."""
     finish_reason: FinishReason | None = None
     """Set in the last piece."""
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from treadle.models.generation.call_parser import CallParser
 from treadle.models.generation.reply import FinishReason, Logprob, Piece, ToolCall
-from treadle.models.generation.tools import CallParser
 from treadle.models.text import TextStream
 
 
@@ -14,7 +14,6 @@ class Writer:
         self, text: TextStream, stop_ids: Collection[int], room: int, parser: CallParser | None
     ) -> None:
         self._text, self._stop_ids, self._room, self._parser = text, stop_ids, room, parser
-        self._has_called = False
 
     def write(self, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Piece:
         """The piece leaves out any tokens after the reply's end."""
@@ -33,17 +32,12 @@ class Writer:
         if reason is not None:
             text += self._text.finish()
             reason = "stop" if self._text.stopped else reason
-        text, calls = self._parse(text, is_last=reason is not None)
-        if reason == "stop" and self._has_called:
+        calls: Sequence[ToolCall] = ()
+        if self._parser is not None:
+            text = self._parser.add(text)
+            if reason is not None:
+                rest, calls = self._parser.finish()
+                text += rest
+        if reason == "stop" and calls:
             reason = "tool_calls"
         return Piece(text, tokens[:count], logprobs[:count], calls, reason)
-
-    def _parse(self, text: str, is_last: bool) -> tuple[str, Sequence[ToolCall]]:
-        if self._parser is None:
-            return text, ()
-        text, calls = self._parser.add(text)
-        if is_last:
-            rest, last_calls = self._parser.finish()
-            text, calls = text + rest, [*calls, *last_calls]
-        self._has_called |= bool(calls)
-        return text, calls

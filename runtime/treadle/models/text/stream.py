@@ -1,7 +1,7 @@
 """Tokens to text, one token at a time."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from numbers import Integral
 
 from treadle import InvalidArgumentError
@@ -18,14 +18,22 @@ class TextStream:
     """
 
     def __init__(
-        self, pieces: Pieces, prompt_ids: Sequence[int], stop: Sequence[str], keep_control: bool
+        self,
+        pieces: Pieces,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str],
+        keep_control: bool | Collection[str],
     ) -> None:
         if not all(isinstance(each, str) and each for each in stop):
             raise InvalidArgumentError("each stop string must be a str that is not empty")
         self.stopped = False
         """Whether a stop string was met. Later tokens add nothing."""
         self._pieces = pieces
-        self._hidden = {} if keep_control else pieces.controls
+        self._hidden = {} if keep_control is True else pieces.controls
+        if keep_control and keep_control is not True:
+            self._hidden = {
+                at: text for at, text in self._hidden.items() if text not in keep_control
+            }
         self._searches = [_Search(each) for each in stop]
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._is_first = True

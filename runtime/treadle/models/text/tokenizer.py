@@ -1,7 +1,7 @@
 """The tokenizer that users see."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -35,6 +35,10 @@ class Tokenizer:
         self.control_ids = frozenset(self._pieces.controls)
         """The tokens that `decode` leaves out."""
         self.has_chat_template = "default" in vocabulary.templates
+        self.tool_template = vocabulary.templates.get("tool_use") or vocabulary.templates.get(
+            "default", ""
+        )
+        """The source of the template for a chat with tools."""
 
     @classmethod
     async def load(cls, source: str | os.PathLike[str]) -> Self:
@@ -114,9 +118,12 @@ class Tokenizer:
         prompt_ids: Sequence[int] = (),
         stop: str | Sequence[str] = (),
         *,
-        keep_control: bool = False,
+        keep_control: bool | Collection[str] = False,
     ) -> TextStream:
-        """A decoder for the tokens that follow a prompt. Its text ends before any `stop` string."""
+        """A decoder for the tokens that follow a prompt. Its text ends before any `stop` string.
+
+        `keep_control` may also spell the only control tokens to keep.
+        """
         stops = [stop] if isinstance(stop, str) else stop
         return TextStream(self._pieces, prompt_ids, stops, keep_control)
 
