@@ -5,8 +5,6 @@ import importlib.util
 import inspect
 import itertools
 import re
-import socket
-import threading
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -16,13 +14,11 @@ import gguf
 import numpy as np
 import prometheus_client
 import pytest
-import uvicorn
 from safetensors.numpy import save_file
 
 import treadle
 from cuda import stand_in
-from serve import create_app
-from serving import tiny
+from server.harness import listening, tiny_app, write_models
 from treadle import DataType
 from treadle.ops import PUBLIC
 from treadle.serving import Batcher, Scheduler
@@ -73,25 +69,10 @@ def model_files(tmp_path, monkeypatch):
 
 @pytest.fixture
 def server_url(tmp_path, monkeypatch):
-    """The example server with tiny models, on a free loopback port."""
+    """A server with tiny models, on a free loopback port."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    folders = tmp_path / "llama", tmp_path / "bert"
-    for folder, write in zip(folders, (tiny.write_llama, tiny.write_bert), strict=True):
-        folder.mkdir()
-        write(folder)
-    app = create_app(MockBackend(), *map(str, folders), None, slots=1, context=64)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-
-        def run():
-            with listener:  # If startup fails, closing this fails the first request.
-                server.run([listener])
-
-        url, thread = f"http://127.0.0.1:{listener.getsockname()[1]}", threading.Thread(target=run)
-        thread.start()
+    with listening(tiny_app(MockBackend(), write_models(tmp_path), context=512)) as url:
         yield url
-        server.should_exit = True
-        thread.join()
 
 
 # A fixture named for a page gives the names that its blocks use without defining them.

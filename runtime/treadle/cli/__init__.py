@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import anyio
 
 from treadle.backend import version
-from treadle.cli import bench, generate, info, inspection, warm
+from treadle.cli import bench, generate, info, inspection, serve, warm
 from treadle.cli.text import printable
 from treadle_interfaces import TreadleError
 
 _COMMANDS = {
     "generate": generate,
+    "serve": serve,
     "info": info,
     "inspect": inspection,
     "bench": bench,

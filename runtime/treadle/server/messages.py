@@ -1,0 +1,86 @@
+"""A chat request's messages, tools and response format."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from treadle.server.fields import OR_STRING, Fields, Items, Schema, bad_field
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class TextPart(Fields):
+    inert = frozenset({"prompt_cache_breakpoint", "cache_control"})
+
+    type: Literal["text"]
+    text: str
+
+
+class Message(Fields):
+    """Clients send earlier replies back whole. Their other fields are for the template to read."""
+
+    model_config = ConfigDict(extra="allow")
+    neutral: ClassVar[dict[str, Any]] = {"function_call": None, "audio": None, "refusal": None}
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Items[TextPart], OR_STRING] | None = None
+
+    def plain(self) -> dict[str, Any]:
+        content = self.content
+        parts = [dict(part) for part in content] if isinstance(content, list) else content
+        role = "system" if self.role == "developer" else self.role
+        return dict(self) | {"role": role, "content": parts}
+
+
+class Function(Fields):
+    name: str
+    description: str = ""
+    parameters: Schema = Field({})
+    strict: bool = False
+
+
+class Tool(Fields):
+    type: Literal["function"]
+    function: Function
+
+    def plain(self) -> dict[str, Any]:
+        """Some templates fail on a function that lacks a description or parameters."""
+        function = self.function
+        fields = {
+            "name": function.name,
+            "description": function.description,
+            "parameters": function.parameters or _NO_PARAMETERS,
+        }
+        strict = {"strict": True} if function.strict else {}
+        return {"type": "function", "function": fields | strict}
+
+
+class FunctionName(Fields):
+    name: str
+
+
+class NamedTool(Fields):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class JsonSchema(Fields):
+    inert = frozenset({"name", "description", "strict"})  # A schema is always enforced.
+
+    schema_: Schema = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise bad_field("json_schema", 'give this with the type "json_schema", and only then')
+        return self
+
+    def enforced(self) -> dict[str, Any] | None:
+        if self.json_schema:
+            return self.json_schema.schema_
+        return {"type": "object"} if self.type == "json_object" else None
