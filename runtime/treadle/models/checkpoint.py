@@ -57,16 +57,18 @@ class Checkpoint(Generic[Network]):
             spelled.keys(), layout or Layout(), ignored=[fp8.ACTIVATION_SCALES]
         )
         self.network = build(Tensors(self._manifest))
-        self.recipes = {
-            name: self._as_asked(name, fp8.with_scales(recipe, stored, scaling, source.name))
-            for name, recipe in match(self._manifest, spelled, stored, source.name).items()
-        }
+        matched = match(self._manifest, spelled, stored, source.name)
+        scaled = fp8.with_scales(matched, stored, scaling, source.name)
+        self.recipes = {name: self._as_asked(name, recipe) for name, recipe in scaled.items()}
         used = {name for recipe in self.recipes.values() for name in _inputs(recipe)}
         refuse_leftovers(self._manifest, spelled, used, source.name)
         try:
             self.weights: ModelInfo = source.inspect().planned(self.recipes)
             """What loading will store."""
-        except ShapeError as error:  # Scales that do not fit, or experts of several types.
+        except (
+            ShapeError,
+            DTypeError,
+        ) as error:  # Scales that do not fit, or experts of several types.
             raise ModelError(f"{source.name}: {error}") from None
 
     def _as_asked(self, name: str, recipe: Recipe) -> Recipe:
@@ -79,6 +81,11 @@ class Checkpoint(Generic[Network]):
 
     def activations(self, accelerated: bool) -> DataType:
         """float32, unless `dtype` was given, or a GPU runs the checkpoint's own float type."""
+        dtype = self._preferred_dtype(accelerated)
+        overflows = dtype is DataType.FLOAT16 and not self.network.fits_float16
+        return DataType.FLOAT32 if overflows else dtype
+
+    def _preferred_dtype(self, accelerated: bool) -> DataType:
         if self._dtype is not None:
             return self._dtype
         if self.is_quantized or not accelerated:

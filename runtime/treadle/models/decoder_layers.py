@@ -139,9 +139,9 @@ class MixtureOfExperts(Module):
     def _stack(self, name: str, shape: tuple[int, int]) -> Parameter:
         """A file holds one tensor for all the experts, or one for each."""
         tensors = self.tensors.at("experts")
-        if tensors.has(name):
-            return tensors.take(name, (self.experts, *shape), quantizable=True)
         names = [f"{expert}.{name}.weight" for expert in range(self.experts)]
+        if tensors.has(name) or (tensors.layout.is_gguf and not tensors.has(names[0])):
+            return tensors.take(name, (self.experts, *shape), quantizable=True)
         return tensors.take(names, shape, quantizable=True)
 
     def __call__(self, x: TensorLike) -> TensorLike:

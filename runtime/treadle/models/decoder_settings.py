@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
-from pydantic import Field, NonNegativeFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from treadle.models.layers import Activation
 from treadle.models.rope import ROPE_TYPES, Rope, parse_rope
@@ -60,7 +60,7 @@ class RotarySettings(DecoderSettings):
     # The older spellings of what `rope_parameters` holds.
     rope_scaling: dict[str, Any] | None = None
     rope_theta: float = 10000.0
-    partial_rotary_factor: float | None = None
+    partial_rotary_factor: PositiveFloat | None = None
     original_max_position_embeddings: Size | None = None
 
     rope_types: ClassVar[Mapping[str, type[Rope]]] = ROPE_TYPES

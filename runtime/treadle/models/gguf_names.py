@@ -24,6 +24,16 @@ class Names(NamedTuple):
             found = _look_up(self.outer, name)
         return found or f"gguf:{name}"
 
+    def spell(self, name: str) -> str:
+        """The file's name for one of the network's."""
+        if in_block := re.fullmatch(rf"{self.blocks}\.(\d+)\.(.*)", name):
+            return f"blk.{in_block[1]}.{_look_up(_inverse(self.inner), in_block[2]) or in_block[2]}"
+        return _look_up(_inverse(self.outer), name) or name
+
+
+def _inverse(names: Mapping[str, str]) -> dict[str, str]:
+    return {ours: theirs for theirs, ours in names.items()}
+
 
 def _look_up(names: Mapping[str, str], name: str) -> str | None:
     stem, _, kind = name.rpartition(".")

@@ -303,7 +303,7 @@ def translate(info: ModelInfo, where: str) -> Translation:
         raise ModelError(f"{where}, {architecture} metadata: {error}") from None
     embedding = info.tensors.get("token_embd.weight")
     if embedding is None or not embedding.shape:
-        raise ModelError(f"{where}: it lacks the table 'token_embd.weight'")
+        raise ModelError(f"{where}: it needs a table 'token_embd.weight', which it lacks")
     config["vocab_size"] = embedding.shape[0]
-    layout = Layout(is_gguf=True, interleaves_rope=kind.interleaves_rope)
+    layout = Layout(is_gguf=True, interleaves_rope=kind.interleaves_rope, spell=kind.names.spell)
     return Translation(config, kind.names, layout)

@@ -27,6 +27,7 @@ def match(
     """The recipe of each request, in the file's own names."""
     wanted = manifest.shapes
     if missing := [name for name in wanted if name not in spelled]:
+        missing[:_MOST_NAMED] = map(manifest.layout.spell, missing[:_MOST_NAMED])
         raise ModelError(f"{where}: its settings call for {listed(missing)}, which it lacks")
     for name, shape in wanted.items():
         _check(spelled[name], stored[spelled[name]], shape, where)

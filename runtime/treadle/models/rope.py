@@ -118,9 +118,8 @@ class Yarn(_AmplifiedRope):
         if self.attention_factor is not None:
             return self.attention_factor
         if self.mscale and self.mscale_all_dim:
-            return yarn_gain(self.stretch, self.mscale) / yarn_gain(
-                self.stretch, self.mscale_all_dim
-            )
+            already_applied = yarn_gain(self.stretch, self.mscale_all_dim)
+            return yarn_gain(self.stretch, self.mscale) / already_applied
         return yarn_gain(self.stretch)
 
     @property

@@ -39,6 +39,8 @@ class Layout(NamedTuple):
     is_gguf: bool = False
     interleaves_rope: bool = False
     """The rows of q and k are permuted, so that rope's pairs are neighbours."""
+    spell: Callable[[str], str] = str
+    """The file's name for a tensor that it lacks."""
 
 
 class Derived(NamedTuple):
@@ -149,6 +151,9 @@ class Tensors:
 
 class Module:
     """A part of a network. Its constructor asks for tensors, and its methods compute."""
+
+    fits_float16 = True
+    """False for a network whose activations overflow it. That one computes in float32 instead."""
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = tensors

@@ -97,6 +97,7 @@ class Gemma3Block:
 class Gemma3(Llama):
     settings: Gemma3Settings
     norms_heads = True
+    fits_float16 = False
 
     def __init__(self, tensors: Tensors, settings: Gemma3Settings) -> None:
         local = tensors.at("model.rotary_emb_local")

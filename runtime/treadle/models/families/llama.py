@@ -100,8 +100,10 @@ class Llama(Decoder):
         width, bias = settings.hidden_size, settings.biases.qkv
         heads = settings.num_attention_heads, settings.kv_heads, settings.kv_heads
         outputs = [count * settings.head_width for count in heads]
-        # A GGUF of any family may have them either way.
-        if fused.has("weight") if tensors.layout.is_gguf else self.fuses_projections:
+        is_fused = self.fuses_projections
+        if tensors.layout.is_gguf:  # That of any family may have them either way.
+            is_fused = fused.has("weight") or (is_fused and not tensors.has("q_proj.weight"))
+        if is_fused:
             return [*split_linear(fused, width, outputs, has_bias(fused, bias))]
         parts = [tensors.at(f"{x}_proj") for x in "qkv"]
         return [
