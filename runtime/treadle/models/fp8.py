@@ -105,7 +105,7 @@ def with_scales(
     """The recipes, multiplying in the scales that their 8-bit tensors have."""
     if fp8 is None and not any(name.endswith(_SCALE_SUFFIXES) for name in stored):
         return recipes  # Any 8-bit floats are the weights themselves.
-    block = fp8 and fp8.block
+    block = None if fp8 is None else fp8.block
     return {name: _scaled(recipe, stored, block, where) for name, recipe in recipes.items()}
 
 

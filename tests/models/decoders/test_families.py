@@ -35,7 +35,7 @@ from models.decoders.running import (
     sketch,
 )
 from treadle import DataType, QuantType
-from treadle.models import Decoder, ModelError, read_checkpoint
+from treadle.models import Decoder, LanguageModel, ModelError, read_checkpoint
 from treadle.models.family import find_family
 from treadle_testkit import MockBackend
 
@@ -63,6 +63,14 @@ def test_a_changed_setting_is_followed_or_its_tensors_are_refused(case, tmp_path
     if not CASES[case].then.keys() & {"tie_word_embeddings", "n_positions"}:  # These need not show.
         assert distance(references[case], references[CASES[case].family]) > 5 * TOLERANCE
     assert error(logits_of(folder, IDS), case) < TOLERANCE
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("case", ["olmo", "phi3", "gpt2", "gemma3: vision tensors"])
+async def test_a_language_model_gives_the_same_logits(case, tmp_path):
+    folder = CASES[case].write(tmp_path)
+    async with MockBackend("cpu") as backend, LanguageModel(backend, folder) as llm:
+        assert error(await llm.logits(IDS), case) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", BASES)
