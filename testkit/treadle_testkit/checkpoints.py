@@ -48,9 +48,10 @@ def write_checkpoint(
         "bos_token": START,
         "pad_token": PAD,
         "eos_token": END,
-        "chat_template": _TEMPLATE,
     }
-    if not issubclass(known.network, Decoder):
+    if issubclass(known.network, Decoder):
+        about_text["chat_template"] = _TEMPLATE
+    else:
         about_text["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     for name, content in ("config.json", config), ("tokenizer_config.json", about_text):
         (folder / name).write_text(json.dumps(content, indent=2), "utf-8")

@@ -5,10 +5,12 @@ from os import PathLike
 from treadle import BackendRequirements, DataType, DTypeLike, QuantLike, QuantType
 from treadle.models.checkpoint import Checkpoint, read_checkpoint
 from treadle.models.decoder import Decoder
+from treadle.models.encoding.passes import PASS_TOKENS
+from treadle.models.encoding.pipeline import Pipeline, is_encoder
 from treadle.models.generation.capacity import USUAL_LENGTH, cache_dtype, check_context, page_nbytes
 from treadle.models.generation.pages import pages_for
 from treadle.models.generation.scheduler import PROMPT_CHUNK
-from treadle.models.source import Source
+from treadle.models.source import Source, locate
 from treadle.models.threads import in_thread
 
 _WORKING_ROWS = 32
@@ -25,12 +27,16 @@ async def requirements(
     """For `registry.select` and the scheduler. It reads no weights, and refuses what loading would.
 
     `memory` is an estimate: the weights, a step, and the cache of one sequence of `context` tokens.
-    Without `context`, that is 2,048 or the model's own if shorter.
+    Without `context`, that is 2,048 or the model's own if shorter. An encoder has no cache, and so
+    no use for `context`.
     """
 
     def read() -> BackendRequirements:
+        found = source if isinstance(source, Source) else locate(source)
+        if is_encoder(found):
+            return _for_encoder(Pipeline(found, quantize, dtype))
         return _for_decoder(
-            read_checkpoint(source, Decoder, quantize=quantize, dtype=dtype), context
+            read_checkpoint(found, Decoder, quantize=quantize, dtype=dtype), context
         )
 
     return await in_thread(read)
@@ -50,4 +56,15 @@ def _for_decoder(checkpoint: Checkpoint[Decoder], context: int | None) -> Backen
         quant_types=[each for each in types if isinstance(each, QuantType)],
         features=["paged_attention"],
         memory=checkpoint.weights.memory + cache + step,
+    )
+
+
+def _for_encoder(pipeline: Pipeline) -> BackendRequirements:
+    weights = [checkpoint.weights for checkpoint in pipeline.checkpoints]
+    step = (PASS_TOKENS + pipeline.max_length) * pipeline.network.width * _WORKING_ROWS * 4
+    types = {tensor.loads_as for each in weights for tensor in each.tensors.values()}
+    return BackendRequirements(
+        dtypes=[DataType.FLOAT32, *(each for each in types if isinstance(each, DataType))],
+        quant_types=[each for each in types if isinstance(each, QuantType)],
+        memory=sum(each.memory for each in weights) + step,
     )

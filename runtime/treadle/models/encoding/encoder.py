@@ -20,15 +20,12 @@ from treadle import (
 from treadle.models.encoding.files import ScoreActivation
 from treadle.models.encoding.inputs import Input, InputReader
 from treadle.models.encoding.packing import Tokens
-from treadle.models.encoding.passes import Passes
+from treadle.models.encoding.passes import PASS_TOKENS, Passes
 from treadle.models.encoding.pipeline import Pipeline, Task
 from treadle.models.source import Source
 from treadle.models.threads import in_thread
 from treadle.serving import OverloadedError
 
-_CPU_PASS_TOKENS = 768
-"""Few enough that their activations stay in cache."""
-_GPU_PASS_TOKENS = 8192
 _TOKENIZED_AT_ONCE = 256
 """A cancelled call stops after at most this many more texts."""
 
@@ -36,7 +33,6 @@ _TOKENIZED_AT_ONCE = 256
 class _Loaded(NamedTuple):
     pipeline: Pipeline
     reader: InputReader
-    activation: ScoreActivation
     passes: dict[Task, Passes]
 
 
@@ -56,11 +52,9 @@ class Encoder(anyio.AsyncContextManagerMixin):
         quantize: QuantLike | None = None,
         dtype: DTypeLike | None = None,
         progress: bool = True,
-        pass_tokens: int | None = None,
+        pass_tokens: int = PASS_TOKENS,
         max_calls: int = 1024,
     ) -> None:
-        if pass_tokens is None:
-            pass_tokens = _GPU_PASS_TOKENS if backend.is_accelerated else _CPU_PASS_TOKENS
         for name, value in ("pass_tokens", pass_tokens), ("max_calls", max_calls):
             if not value >= 1:
                 raise InvalidArgumentError(f"Encoder: {name} must be 1 or more, got {value}")
@@ -82,7 +76,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
                     self.backend, state.pipeline, task, self._pass_tokens, self._max_calls
                 )
                 state.passes[task] = await stack.enter_async_context(passes)
-                await passes.warm(state.reader.max_length)
+                await passes.warm(state.pipeline.max_length)
             self._state = state
             try:
                 yield self
@@ -91,7 +85,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
 
     def _read(self) -> _Loaded:
         pipeline = Pipeline(self._source, self._quantize, self._dtype)
-        return _Loaded(pipeline, InputReader(pipeline), pipeline.score_activation(), {})
+        return _Loaded(pipeline, InputReader(pipeline), {})
 
     @property
     def _loaded(self) -> _Loaded:
@@ -125,7 +119,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
     @property
     def max_length(self) -> int:
         """The most tokens in a text or a pair, with its prompt and special tokens."""
-        return self._loaded.reader.max_length
+        return self._loaded.pipeline.max_length
 
     @property
     def prompts(self) -> Mapping[str, str]:
@@ -134,7 +128,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
     @property
     def activation(self) -> ScoreActivation:
         """What `activate` applies."""
-        return self._loaded.activation
+        return self._loaded.pipeline.activation
 
     @property
     def queued(self) -> int:

@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle import InvalidArgumentError, OutOfRangeError
-from treadle.models.encoding import files
 from treadle.models.encoding.packing import Tokens
 from treadle.models.encoding.pipeline import Pipeline
 from treadle.models.text import Tokenizer
@@ -27,9 +26,7 @@ class InputReader:
         self._network, self._model_file = pipeline.network, pipeline.model_file
         self._pools_prompt = pipeline.pooling.include_prompt
         self._tokenizer = Tokenizer.read(folder, lower_case=settings.do_lower_case)
-        about_text = files.read_settings(files.TokenizerFile, folder, "tokenizer_config.json")
-        stated = settings.max_length or about_text.model_max_length or self._network.context
-        self.max_length = int(min(stated, self._network.context))
+        self._max_length = pipeline.max_length
 
     def choose_prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:
@@ -74,23 +71,23 @@ class InputReader:
                 np.array(text.type_ids, np.int32) if has_types else _one_type(text.ids),
                 unpooled,
             )
-            for text in self._tokenizer.encode_inputs(prompted, self.max_length, truncate, first)
+            for text in self._tokenizer.encode_inputs(prompted, self._max_length, truncate, first)
         ]
 
     def _prompt_length(self, prompt: str) -> int:
         """With the special token that opens a text, but not the one that closes it."""
-        (encoded,) = self._tokenizer.encode_inputs([prompt], self.max_length, truncate=True)
+        (encoded,) = self._tokenizer.encode_inputs([prompt], self._max_length, truncate=True)
         is_closed = bool(encoded.ids) and not self._tokenizer.decode(encoded.ids[-1:])
         return len(encoded.ids) - is_closed
 
     def _from_ids(self, item: object, at: int, truncate: bool) -> Tokens:
         ids = _integers(item.ids if isinstance(item, Tokens) else item, at)
-        if len(ids) > self.max_length and not truncate:
+        if len(ids) > self._max_length and not truncate:
             raise InvalidArgumentError(
                 f"input {at} has {len(ids)} tokens, but the model takes at most "
-                f"{self.max_length}. Shorten it, or ask to truncate"
+                f"{self._max_length}. Shorten it, or ask to truncate"
             )
-        ids, vocabulary = ids[: self.max_length], self._network.vocabulary
+        ids, vocabulary = ids[: self._max_length], self._network.vocabulary
         if (unknown := ids[(ids < 0) | (ids >= vocabulary)]).size:
             raise OutOfRangeError(
                 f"input {at} has the token id {unknown[0]}, "

@@ -1,6 +1,5 @@
 """Running texts through a network a pass at a time, with those of concurrent calls joined."""
 
-from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -12,15 +11,28 @@ from anyio.to_thread import run_sync
 from numpy.typing import NDArray
 
 from treadle import ComputeBackend
-from treadle.models.encoding.packing import Packed, Run, Tokens, find_runs, plan_passes
+from treadle.models.encoding.packing import Packed, Tokens, find_runs, plan_passes
 from treadle.models.encoding.pipeline import Pipeline, Task
 from treadle.serving import Batcher
 
 Rows = NDArray[np.float32]
 
+PASS_TOKENS = 768
+"""Few enough that their activations stay in a CPU's cache."""
+
 _CALLS_JOINED = 64
-_GRAPHS = 64
-_SIGHTINGS_BEFORE_CAPTURE = 3
+_COMPILED_LENGTH = 128
+"""A lone text up to this long runs as a graph. A larger pass gains little, and seldom recurs."""
+_WARMING_PASSES = (
+    # Products choose their kernels by the rows: tokens in a block, and texts in a head.
+    *([1] * texts for texts in (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 64)),
+    # Attention chooses by a text's length, and runs of several lengths are joined by copying.
+    [2],
+    [24],
+    [1, 1, 2, 2, 160],
+    [24] * (PASS_TOKENS // 24),
+)
+"""The lengths of the texts in each."""
 _PLANNED_ON_THE_LOOP = 1024
 
 
@@ -37,8 +49,9 @@ class Passes(anyio.AsyncContextManagerMixin):
     ) -> None:
         self._backend, self._network, self._pass_tokens = backend, pipeline.network, pass_tokens
         self._width, self._forward = pipeline.widths[task], partial(pipeline.forward, task)
-        self._compiled = backend.compile(self._forward, max_variants=_GRAPHS)
-        self._sightings = Counter[tuple[Run, ...]]()
+        self._compiled = backend.compile(self._forward, max_variants=_COMPILED_LENGTH)
+        self._has_graphs = backend.capabilities().supports_graphs
+        self._lengths_seen: set[int] = set()
         self._batcher = Batcher(self._run_joined, _CALLS_JOINED, 0, max_calls, concurrency=1)
 
     @asynccontextmanager
@@ -53,12 +66,16 @@ class Passes(anyio.AsyncContextManagerMixin):
 
     async def warm(self, max_length: int) -> None:
         """Compile the kernels of every size of pass. One block is enough, as all are alike."""
-        for lengths in [2], [max_length], [2, 2, 3, max_length // 2]:
-            await self._backend.run(self._try, [min(length, max_length) for length in lengths])
+        for lengths in _WARMING_PASSES:
+            await self._backend.run(self._try_first_block, [min(n, max_length) for n in lengths])
 
-    def _try(self, lengths: Sequence[int]) -> None:
+    def _try_first_block(self, lengths: Sequence[int]) -> None:
         texts = [Tokens(zeros, zeros) for zeros in (np.zeros(n, np.int32) for n in lengths)]
-        self._forward(self._pack(texts), depth=1).to_numpy()
+        batch, forward = self._pack(texts), partial(self._forward, depth=1)
+        forward(batch).to_numpy()
+        if self._suits_a_graph(texts):
+            with self._backend.compile(forward) as compiled:
+                compiled(batch).to_numpy()
 
     async def run(self, texts: Sequence[Tokens]) -> Rows:
         """A call queues one pass at a time, so that a short call never waits for a long one."""
@@ -82,15 +99,20 @@ class Passes(anyio.AsyncContextManagerMixin):
         return np.split(rows, np.cumsum([len(call) for call in calls[:-1]]))
 
     def _run_pass(self, texts: Sequence[Tokens]) -> Rows:
-        batch = self._pack(texts)
-        forward = self._compiled if self._recurs(batch.runs) else self._forward
-        return forward(batch).to_numpy()
+        forward = self._compiled if self._is_worth_a_graph(texts) else self._forward
+        return forward(self._pack(texts)).to_numpy()
 
-    def _recurs(self, runs: tuple[Run, ...]) -> bool:
-        if len(runs) > 1:
+    def _suits_a_graph(self, texts: Sequence[Tokens]) -> bool:
+        return self._has_graphs and len(texts) == 1 and len(texts[0].ids) <= _COMPILED_LENGTH
+
+    def _is_worth_a_graph(self, texts: Sequence[Tokens]) -> bool:
+        """Capturing costs about as much as a short pass, so it waits until a length recurs."""
+        if not self._suits_a_graph(texts):
             return False
-        self._sightings[runs] += 1
-        return self._sightings[runs] >= _SIGHTINGS_BEFORE_CAPTURE
+        length = len(texts[0].ids)
+        recurs = length in self._lengths_seen
+        self._lengths_seen.add(length)
+        return recurs
 
     def _pack(self, texts: Sequence[Tokens]) -> Packed:
         columns = (

@@ -13,12 +13,21 @@ from treadle.models.encoding.network import EncoderNetwork
 from treadle.models.encoding.packing import Packed
 from treadle.models.encoding.pooling import Pooling
 from treadle.models.errors import ModelError
+from treadle.models.family import find_family
 from treadle.models.source import Source, locate
 from treadle.models.tensors import Tensors
 
 Task: TypeAlias = Literal["embed", "score"]
 
 _FIRST_TOKEN = Pooling.model_construct(pooling_mode=("cls",))
+
+
+def is_encoder(source: Source) -> bool:
+    config = source.json("config.json")
+    if not isinstance(config, dict):  # Older sentence-transformers put the network in a folder.
+        return source.has("modules.json")
+    family = find_family(config.get("model_type"), f"{source.name}, config.json")
+    return issubclass(family.network, EncoderNetwork)
 
 
 class Pipeline:
@@ -63,6 +72,7 @@ class Pipeline:
             self._add_step(module.kind, source.within(module.path))
         self.widths = self._widths()
         """Of the result of each task that the model can do."""
+        self.max_length, self.activation = self._max_length(), self._score_activation()
 
     def _check_order(self, kinds: Sequence[str]) -> None:
         if self.transformer_file.transformer_task == "sequence-classification":
@@ -132,7 +142,17 @@ class Pipeline:
             "and only one that ends in ForSequenceClassification gives scores for a whole text"
         )
 
-    def score_activation(self) -> files.ScoreActivation:
+    def _max_length(self) -> int:
+        about_text = read_settings(files.TokenizerFile, self.transformer, "tokenizer_config.json")
+        stated = self.transformer_file.max_length or about_text.model_max_length
+        if self.network.context < 1:
+            raise ModelError(
+                f"{self.transformer.name}, config.json: max_position_embeddings leaves no "
+                "position for a token"
+            )
+        return int(min(stated or self.network.context, self.network.context))
+
+    def _score_activation(self) -> files.ScoreActivation:
         """The one that is saved, and otherwise a sigmoid for a lone label."""
         where = f"{self.transformer.name}, config.json"
         saved = (
