@@ -168,6 +168,17 @@ async def test_ids_that_the_tokenizer_lacks_are_never_drawn(mock_backend, tmp_pa
         assert (await llm.logits([1999])).shape == (1, 2000)
 
 
+async def test_gaps_in_the_vocabulary_are_never_drawn(mock_backend, tmp_path):
+    file = write_checkpoint(tmp_path) / "tokenizer.json"
+    content = json.loads(file.read_bytes())
+    vocabulary = content["model"]["vocab"]
+    content["model"]["vocab"] = {token: at for token, at in vocabulary.items() if not 20 < at < 250}
+    file.write_text(json.dumps(content))
+    async with LanguageModel(mock_backend, tmp_path, progress=False) as llm:
+        reply = await llm.generate([5], max_tokens=20, temperature=9, seed=0, ignore_eos=True)
+    assert not [token for token in reply.tokens if 20 < token < 250]
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [

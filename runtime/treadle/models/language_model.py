@@ -1,7 +1,14 @@
 """A model that generates text, on one backend."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    closing,
+)
 from functools import partial
 from os import PathLike
 from typing import Self, Unpack
@@ -115,7 +122,9 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             logits[start:end] = runner.logits(tokens, start, end)
 
         async with self._scoring:  # Each call has a cache of its own, so they take turns.
-            with closing(await self._new_runner(pages_for(len(tokens)), vocabulary)) as runner:
+            with ExitStack() as stack:
+                make = partial(self._runner, self.tokenizer, pages_for(len(tokens)))
+                runner = await self.backend.run(lambda: stack.enter_context(make()))
                 for start in range(0, len(tokens), PROMPT_CHUNK):
                     await self.backend.run(fill, runner, start)
         return logits
@@ -136,9 +145,8 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         async with AsyncExitStack() as stack:
             tokenizer = await self._load(checkpoint, stack)
             capacity = await self.backend.run(self._capacity)
-            runner = await self._new_runner(capacity.pages, tokenizer.size)
-            stack.callback(runner.close)
-            await self.backend.run(self._warm_up, runner, tokenizer.size, capacity.context)
+            runners = stack.enter_context(ExitStack())
+            runner = await self.backend.run(self._start_runner, runners, tokenizer, capacity)
             sizes = self._decoder.sizes
             engine = LocalEngine(self.backend, runner, tokenizer, sizes, capacity, self._speculate)
             self._entered = await stack.enter_async_context(engine)
@@ -170,14 +178,19 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             pages = max(default_pages(context, self._slots, free), pages_for(self._context or 0))
         return Capacity(min(context, pages * PAGE_SIZE), pages, self._slots, self._max_queued)
 
-    def _warm_up(self, runner: Runner, choices: int, context: int) -> None:
-        last = range(len(self._decoder.blocks))[-2:]
-        warm_up(
-            runner, partial(Runner, self._decoder, 1, self._cache_dtype, choices, last), context
-        )
+    def _start_runner(self, stack: ExitStack, tokenizer: Tokenizer, capacity: Capacity) -> Runner:
+        runner = stack.enter_context(self._runner(tokenizer, capacity.pages))
+        last_layers = range(len(self._decoder.blocks))[-2:]
+        with self._runner(tokenizer, 1, last_layers) as ending:
+            warm_up(runner, ending, capacity.context)
+        return runner
 
-    async def _new_runner(self, pages: int, choices: int) -> Runner:
-        return await self.backend.run(Runner, self._decoder, pages, self._cache_dtype, choices)
+    def _runner(
+        self, tokenizer: Tokenizer, pages: int, layers: range | None = None
+    ) -> AbstractContextManager[Runner]:
+        """Enter it in the job that makes it, since a cancelled job's result is dropped."""
+        choices, unused = tokenizer.size, tokenizer.unused_ids
+        return closing(Runner(self._decoder, pages, self._cache_dtype, choices, layers, unused))
 
 
 def _read_tokenizer(source: Source) -> Tokenizer:

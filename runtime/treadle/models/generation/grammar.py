@@ -119,7 +119,7 @@ class _Vocabulary:
             raise UnsupportedError("generate: a schema needs an end token, and this model has none")
         self.eos_token_id = self.ends[0]
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        special = {*tokenizer.control_ids, *self.ends}
+        special = {*tokenizer.control_ids, *tokenizer.unused_ids, *self.ends}
         self.special_token_ids = sorted(token for token in special if token < size)
         self._plain = {piece: at for at, piece in enumerate(self.tokens) if at not in special}
 

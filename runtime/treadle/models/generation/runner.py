@@ -1,6 +1,6 @@
 """The tensor work of a step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ _MOST_GRAPHS = 64
 class Runner:
     """A loaded decoder's caches and graphs. Make it, and call it, in jobs of that backend.
 
-    It draws only ids below `choices`. For a model that is split, `layers` is this part's range.
+    It draws only ids that are below `choices` and not `unused`. For a model that is split,
+    `layers` is this part's range.
     """
 
     def __init__(
@@ -28,6 +29,7 @@ class Runner:
         cache_dtype: DTypeLike,
         choices: int,
         layers: range | None = None,
+        unused: Collection[int] = (),
     ) -> None:
         self._decoder, self._choices = decoder, min(choices, decoder.sizes.vocabulary)
         self._backend = backend = decoder.tensors.backend
@@ -35,12 +37,16 @@ class Runner:
         self._is_last = self._layers.stop == len(decoder.blocks)
         sizes = pages, PAGE_SIZE, decoder.sizes.kv_heads, decoder.sizes.head_dim
         self._caches = [backend.factory.kv_cache(*sizes, cache_dtype) for _ in self._layers]
+        self._bias: TensorLike | None = None
+        if unused:
+            bias = np.where(np.isin(np.arange(self._choices), list(unused)), -np.inf, 0)
+            self._bias = backend.factory.from_numpy(bias, decoder.tensors.dtype)
         self._graphs: CompiledFunction[..., TensorLike] | None = None
         if backend.capabilities().supports_graphs:
             self._graphs = backend.compile(self._forward, _MOST_GRAPHS)
 
     def close(self) -> None:
-        self._caches = []
+        self._caches, self._bias = [], None
         if self._graphs is not None:
             self._graphs.close()
 
@@ -86,6 +92,7 @@ class Runner:
         if not self._is_last:
             return x
         logits = decoder.logits(x)[:, : self._choices]
+        logits = logits if self._bias is None else logits + self._bias
         return logits if reals is None else self._sample(logits, draws, reals)
 
     def _sample(

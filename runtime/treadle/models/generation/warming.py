@@ -1,8 +1,5 @@
 """A few small steps that between them need the kernels that serving will need."""
 
-from collections.abc import Callable
-from contextlib import closing
-
 from treadle.models.generation.options import Options
 from treadle.models.generation.pages import pages_for
 from treadle.models.generation.runner import Runner
@@ -16,16 +13,15 @@ _COUNTS = 1, 4, 6, 16, SHARED_PROMPT_CHUNK
 _EXTRAS = Options(logprobs=1, repetition_penalty=2, frequency_penalty=1)
 
 
-def warm_up(runner: Runner, new_ending: Callable[[], Runner], context: int) -> None:
+def warm_up(runner: Runner, ending: Runner, context: int) -> None:
     """Call it before any page is in use.
 
-    `new_ending` makes a runner of the last two layers. Capturing all would delay the first token.
+    `ending` runs only the last two layers, since capturing them all would delay the first token.
     """
     # Layers may differ in their windows and their weights' types, so one step goes through all.
     runner.draw(_step(1, min(context, _LONG), _EXTRAS), may_capture=False)
-    with closing(new_ending()) as ending:
-        for count in sorted({min(each, context) for each in _COUNTS}):
-            ending.draw(_step(count, count, Options()))
+    for count in sorted({min(each, context) for each in _COUNTS}):
+        ending.draw(_step(count, count, Options()))
 
 
 def _step(count: int, length: int, options: Options) -> Step:

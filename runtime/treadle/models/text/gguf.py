@@ -13,7 +13,7 @@ from treadle.models.text.splits import SPLITS
 from treadle.models.text.vocabulary import TURN_ENDS, Vocabulary
 
 _PREFIX = "tokenizer.ggml."
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
 """Values of `token_type`."""
 _TOKEN_NAMES = {
     "bos": "bos_token",
@@ -104,6 +104,7 @@ def read_gguf(metadata: Mapping[str, Any]) -> Vocabulary:
         named_tokens={name: fields.tokens[at] for name, at in named.items() if at is not None},
         templates={name: metadata[key] for name, key in _TEMPLATE_KEYS.items() if key in metadata},
         stop_ids=_stop_ids(fields),
+        padding_ids=frozenset(at for at, kind in enumerate(fields.types) if kind == _UNUSED),
     )
 
 

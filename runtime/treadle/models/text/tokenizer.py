@@ -67,10 +67,22 @@ class Tokenizer:
                 f"{source.name}: the tokenizer is damaged: {error!r}. Download or save it again"
             ) from error
 
-    @cached_property
+    @property
     def size(self) -> int:
         """One more than the highest id. A model may have more rows than this."""
-        return int(max(self._vocabulary.pipeline.get_vocab().values(), default=-1)) + 1
+        return self._extent[0]
+
+    @cached_property
+    def unused_ids(self) -> frozenset[int]:
+        """The ids below `size` that stand for no text, and so must never be drawn."""
+        return (self._extent[1] | self._vocabulary.padding_ids) - self.stop_ids
+
+    @cached_property
+    def _extent(self) -> tuple[int, frozenset[int]]:
+        """The size, and the gaps below it."""
+        ids = set(self._vocabulary.pipeline.get_vocab().values())
+        size = max(ids, default=-1) + 1
+        return size, frozenset(range(size)) - ids if len(ids) < size else frozenset()
 
     def encode(self, text: str) -> list[int]:
         """The tokens of a text, with no BOS or EOS added. It may spell control tokens."""

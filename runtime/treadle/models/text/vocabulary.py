@@ -29,6 +29,8 @@ class Vocabulary:
     templates: Mapping[str, str]
     """Chat templates, under the names `default` and `tool_use`."""
     stop_ids: frozenset[int]
+    padding_ids: frozenset[int] = frozenset()
+    """Tokens such as `[PAD151669]`, which only fill a vocabulary up to the model's rows."""
     truncates_left: bool = False
     has_type_ids: bool = True
     """Whether the model is told which text of a pair each token belongs to."""
