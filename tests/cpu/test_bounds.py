@@ -44,6 +44,7 @@ def every_op(backend, tensor, width):
     along_axes = ops.min, ops.prod, ops.var, ops.log_softmax, ops.cumulative_sum, ops.sort
     yield from (op(x, axis) for op in (*along_axes, ops.argsort) for axis in (0, 1))
     yield from (ops.all(mask), ops.take(x, ids, 0), ops.scatter(x[:, 0], 0, ids, x[-3:, -1]))
+    yield ops.any(tensor(random.random((19, width)) < 0.05), 0)
     yield from (ops.linear(x, x), ops.linear(row, x), x @ floats(width, 21), ops.embedding(x, ids))
     yield from (
         ops.rope(heads, ids),

@@ -44,6 +44,17 @@ def test_bits_depend_on_neither_the_batch_nor_the_memory_order(cpu):
         np.testing.assert_array_equal(whole[1:2], alone)
 
 
+@pytest.mark.parametrize("shape", [(2, 6, 37, 41), (2, 300, 5, 7), (3, 6, 1, 2)])
+def test_group_norm_keeps_its_accuracy_beside_a_large_mean_in_either_order(cpu, shape):
+    x = normal(*shape) + np.float32(1e6)
+    x[1, 0, 0, 0] = 0  # Distances are measured from the first value, so make one an outlier.
+    orders = x, with_channels_last(x)
+    first, last = (cpu.ops.group_norm(cpu.factory.from_dlpack(each), 3) for each in orders)
+    expected = reference.group_norm(x.astype(np.float64), 3)
+    np.testing.assert_allclose(first, expected, rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(first, last)
+
+
 def test_channels_stay_last_between_layers(cpu):
     x = cpu.factory.from_dlpack(with_channels_last(normal(2, 6, 5, 7)))
     assert {y.layout.strides[1] for y in every_op(cpu, x, cpu.factory.from_numpy)} == {1}

@@ -1,7 +1,7 @@
-"""`group_norm`: each channel's moments, then each group's, then one elementwise formula.
+"""`group_norm`: each channel's moments, then each group's, then the result.
 
-Lanes are channels in either memory order, and positions are added in turn. So the order of the
-input changes no bit.
+Within a span, a channel's values are dealt in turn to `LANES` partial sums, which are then added
+in order. Either memory order can do that as it lies, so the order of the input changes no bit.
 """
 
 from math import prod
@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 
 from treadle.core.layout import has_channels_last
 from treadle.core.sizes import ceil_div
-from treadle.cpu.kernels.elementwise import elementwise
 from treadle.cpu.kernels.reductions import widest
-from treadle.cpu.kernels.strided import contiguous, transpose_block, with_adjacent_rows
+from treadle.cpu.kernels.strided import contiguous, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
+    Tile,
+    first_lanes,
     fma,
     load,
     minimum,
@@ -26,15 +27,19 @@ from treadle.cpu.vector import (
     stack,
     store,
     to,
+    where,
     zeros,
 )
 from treadle.engine.planning import Ref
-from treadle.ops.formulas import Expression, Input, formula_of
 from treadle_interfaces import DataType
 
-_SPAN = 256
+_SPAN = 32 * LANES
 """The positions in one item."""
-_TURNED = _SPAN * LANES
+_CHANNELS_AT_ONCE = 256
+_COST = 0.15
+"""Nanoseconds for each element, in either pass."""
+_AHEAD = 1024
+"""How many elements ahead the result's memory is fetched, since a store must wait for its line."""
 
 
 class Maps(NamedTuple):
@@ -49,11 +54,14 @@ class Maps(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Each is float64 `[batch, spans, channels]`."""
+    """Each is float64 `[batch, spans, channels]`.
 
-    means: Any
+    They sum the distances from the span's first value, which keeps a large offset out of them.
+    """
+
+    origins: Any
+    sums: Any
     squares: Any
-    """The sums of squared distances from the means."""
     spans: int
 
 
@@ -66,39 +74,60 @@ class Affine(NamedTuple):
 
 
 @routine
-def _measure(
-    x: Pointer, stride: int, positions: int, channels: int, means: Pointer, squares: Pointer
-) -> None:
-    # Measuring from the first value keeps a large offset out of the sums.
-    origin, sums, powers = widest(load(x, channels)), zeros("float64"), zeros("float64")
-    for at in range(positions):
-        prefetch(x + (at + _SPAN) * stride)
-        value = widest(load(x + at * stride, channels)) - origin
-        sums, powers = sums + value, fma(value, value, powers)
-    store(means, origin + sums / positions, channels)
-    store(squares, powers - sums * sums / positions, channels)
+def _lanes_in_order(partial_sums: Tile) -> float:
+    lanes, result = stack("float64", LANES), 0.0
+    store(lanes, partial_sums)
+    for lane in range(LANES):
+        result += lanes[lane]
+    return result
 
 
-def measure_spans(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
-    """An item is one span of one register's worth of channels."""
-    turned, strips = stack("float32", _TURNED), (x.channels + LANES - 1) // LANES
+def measure_channels_first(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
+    """An item is one span of one channel. Each lane is a partial sum."""
     for item in part(split, chunk):
-        image, within = divmod(item, strips * moments.spans)
-        if x.channel == 1:  # Items follow each other as their values do in memory.
-            span, strip = divmod(within, strips)
-        else:
-            strip, span = divmod(within, moments.spans)
-        channel, position = strip * LANES, span * _SPAN
-        channels = minimum(LANES, x.channels - channel)
-        positions = minimum(_SPAN, x.positions - position)
-        source = x.data + (image * x.image + channel * x.channel + position * x.position)
+        row, span = divmod(item, moments.spans)
+        image, channel = divmod(row, x.channels)
+        source = x.data + (image * x.image + channel * x.channel + span * _SPAN)
+        positions = minimum(_SPAN, x.positions - span * _SPAN)
+        whole = positions - positions % LANES
+        origin, sums, squares = widest(source[0]), zeros("float64"), zeros("float64")
+        for i in range(0, whole, LANES):
+            prefetch(source + (i + _SPAN))
+            distance = widest(load(source + i)) - origin
+            sums, squares = sums + distance, fma(distance, distance, squares)
+        rest = widest(load(source + whole, positions - whole)) - origin
+        rest = where(first_lanes(positions - whole), rest, 0)
         at = (image * moments.spans + span) * x.channels + channel
-        means, squares = moments.means + at, moments.squares + at
-        if x.channel == 1:
-            _measure(source, x.position, positions, channels, means, squares)
-        else:
-            transpose_block(source, x.channel, turned, LANES, positions, channels)
-            _measure(turned, LANES, positions, channels, means, squares)
+        moments.origins[at] = origin
+        moments.sums[at] = _lanes_in_order(sums + rest)
+        moments.squares[at] = _lanes_in_order(fma(rest, rest, squares))
+
+
+def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
+    """An item is one span of a block of channels. Each lane is a channel."""
+    blocks = (x.channels + _CHANNELS_AT_ONCE - 1) // _CHANNELS_AT_ONCE
+    for item in part(split, chunk):
+        row, block = divmod(item, blocks)
+        image, span = divmod(row, moments.spans)
+        source = x.data + (image * x.image + span * _SPAN * x.position)
+        positions = minimum(_SPAN, x.positions - span * _SPAN)
+        left = block * _CHANNELS_AT_ONCE
+        for first in range(minimum(LANES, positions)):
+            for channel in range(left, minimum(left + _CHANNELS_AT_ONCE, x.channels), LANES):
+                at, count = row * x.channels + channel, x.channels - channel
+                origin = widest(load(source + channel, count))
+                sums, squares = zeros("float64"), zeros("float64")
+                for position in range(first, positions, LANES):
+                    values = source + (position * x.position + channel)
+                    prefetch(values + _SPAN * x.position)
+                    distance = widest(load(values, count)) - origin
+                    sums, squares = sums + distance, fma(distance, distance, squares)
+                if first:
+                    sums += load(moments.sums + at, count)
+                    squares += load(moments.squares + at, count)
+                store(moments.origins + at, origin, count)
+                store(moments.sums + at, sums, count)
+                store(moments.squares + at, squares, count)
 
 
 def join_groups(
@@ -116,13 +145,14 @@ def join_groups(
     for item in part(split, chunk):
         image, first = divmod(item * size, x.channels)
         start, count = image * moments.spans * x.channels + first, size * x.positions
-        origin, total, squares = moments.means[start], 0.0, 0.0
+        origin = moments.origins[start] + moments.sums[start] / minimum(_SPAN, x.positions)
+        total, squares = 0.0, 0.0
         for span in range(moments.spans):
             positions = minimum(_SPAN, x.positions - span * _SPAN)
             for at in range(start + span * x.channels, start + span * x.channels + size):
-                distance = moments.means[at] - origin
-                total += positions * distance
-                squares += moments.squares[at] + positions * distance * distance
+                moved = moments.origins[at] - origin
+                total += moments.sums[at] + positions * moved
+                squares += moments.squares[at] + moved * (2 * moments.sums[at] + positions * moved)
         mean, variance = origin + total / count, (squares - total * total / count) / count
         # The shift makes up for the centre's rounding, which may be large beside the deviation.
         centre, inverse = to("float32", mean), 1 / sqrt(variance + eps)
@@ -132,8 +162,36 @@ def join_groups(
             affine.shift[at] = bias[channel] - (mean - centre) * scale
 
 
-def _normalized(x: Expression, centre: Expression, scale: Expression, shift: Expression) -> Any:
-    return (x - centre) * scale + shift
+@routine
+def _normalize(x: Pointer, out: Pointer, count: int, centre: Any, scale: Any, shift: Any) -> None:
+    prefetch(out + _AHEAD)
+    store(out, (load(x, count) - centre) * scale + shift, count)
+
+
+def apply_channels_first(chunk: int, split: Split, x: Maps, affine: Affine, out: Pointer) -> None:
+    """An item is one span of one channel."""
+    spans = (x.positions + _SPAN - 1) // _SPAN
+    for item in part(split, chunk):
+        row, span = divmod(item, spans)
+        image, channel = divmod(row, x.channels)
+        source, target = x.data + (image * x.image + channel * x.channel), out + row * x.positions
+        centre, scale, shift = affine.centre[row], affine.scale[row], affine.shift[row]
+        for i in range(span * _SPAN, minimum((span + 1) * _SPAN, x.positions), LANES):
+            _normalize(source + i, target + i, x.positions - i, centre, scale, shift)
+
+
+def apply_channels_last(chunk: int, split: Split, x: Maps, affine: Affine, out: Pointer) -> None:
+    """An item is one position."""
+    image, position = divmod(chunk * split.each, x.positions)
+    for item in part(split, chunk):
+        source, target = x.data + (image * x.image + position * x.position), out + item * x.channels
+        for i in range(0, x.channels, LANES):
+            at, count = image * x.channels + i, x.channels - i
+            centre, scale = load(affine.centre + at, count), load(affine.scale + at, count)
+            _normalize(source + i, target + i, count, centre, scale, load(affine.shift + at, count))
+        position += 1
+        if position == x.positions:
+            image, position = image + 1, 0
 
 
 def _maps(plan: Plan, x: Ref) -> Maps:
@@ -145,25 +203,39 @@ def _maps(plan: Plan, x: Ref) -> Maps:
     return Maps(x, channels, positions, x.strides[0], x.strides[1], 1)
 
 
+def _measure(plan: Plan, x: Maps, batch: int, channels_last: bool) -> Moments:
+    spans = ceil_div(x.positions, _SPAN)
+    tables = (plan.scratch((batch, spans, x.channels), DataType.INT64) for _ in range(3))
+    origins, sums, squares = (table.address("float64") for table in tables)
+    moments, cost = Moments(origins, sums, squares, spans), _COST * min(_SPAN, x.positions)
+    if channels_last:
+        items = batch * spans * ceil_div(x.channels, _CHANNELS_AT_ONCE)
+        cost *= min(x.channels, _CHANNELS_AT_ONCE)
+        plan.over(measure_channels_last, items, 20 + cost, x, moments)
+    else:
+        plan.over(measure_channels_first, batch * spans * x.channels, 20 + cost, x, moments)
+    return moments
+
+
 @lowers("group_norm")
 def group_norm(
     plan: Plan, out: Ref, x: Ref, num_groups: int, weight: Ref | None, bias: Ref | None, eps: float
 ) -> None:
     maps, (batch, channels) = _maps(plan, x), x.shape[:2]
-    spans, size = ceil_div(maps.positions, _SPAN), channels // num_groups
-    means, squares = (plan.scratch((batch, spans, channels), DataType.INT64) for _ in range(2))
-    moments = Moments(means.address("float64"), squares.address("float64"), spans)
-    strips = batch * spans * ceil_div(channels, LANES)
-    plan.over(measure_spans, strips, 20 + 2 * min(_SPAN, maps.positions), maps, moments)
+    channels_last, size = has_channels_last(x.layout), channels // num_groups
+    moments = _measure(plan, maps, batch, channels_last)
 
     parameters = (
         contiguous(plan, given or plan.constant([default] * channels, "float32"), DataType.FLOAT32)
         for given, default in ((weight, 1), (bias, 0))
     )
-    per_channel = batch, channels, *[1] * (len(x.shape) - 2)
-    affine = Affine(*(plan.scratch(per_channel) for _ in Affine._fields))
+    affine = Affine(*(plan.scratch((batch, channels)) for _ in Affine._fields))
     args = maps, moments, size, eps, *parameters, affine
-    plan.over(join_groups, batch * num_groups, 30 + 2 * size * spans, *args)
+    plan.over(join_groups, batch * num_groups, 30 + 2 * size * moments.spans, *args)
 
-    inputs = [Input(str(each.dtype)) for each in (x, *affine)]
-    elementwise(plan, out, formula_of(_normalized, str(out.dtype), *inputs), [x, *affine])
+    if channels_last:
+        items, cost = batch * maps.positions, 2 + _COST * channels
+        plan.over(apply_channels_last, items, cost, maps, affine, out)
+    else:
+        items, cost = batch * channels * moments.spans, 10 + _COST * min(_SPAN, maps.positions)
+        plan.over(apply_channels_first, items, cost, maps, affine, out)

@@ -59,6 +59,9 @@ UNROLL = 4
 STRETCH = UNROLL * LANES
 _COLUMNS_AT_ONCE, _ROWS_AT_ONCE = 1024, 8
 _SQUARE = LANES * LANES
+_FLAGS = 4 * LANES
+"""The bools that fit a register, at four to a word."""
+_WORDS_AT_ONCE = _COLUMNS_AT_ONCE // 4
 _ACCUMULATING = "sum", "mean", "prod"
 
 
@@ -200,6 +203,37 @@ def flag_rows(
             out[row] = 0 if finds else 1 - sought
 
 
+@routine
+def _truths(words: Tile) -> Any:
+    """Each word is four bools. A byte's top bit is set if any of its bits was."""
+    return ((words & 0x7F7F7F7F) + 0x7F7F7F7F) | words
+
+
+def flag_columns(
+    chunk: int, split: Split, n: int, x: Plane, sought: int, columns: int, out: Pointer
+) -> None:
+    """The extreme bool of each column, with four columns to a lane. They must fill a register."""
+    found, flip = stack("int32", _WORDS_AT_ONCE), 0 if sought else -1
+    across = (columns + _COLUMNS_AT_ONCE - 1) // _COLUMNS_AT_ONCE
+    last = columns - _FLAGS  # The last register overlaps the one before, so none is partial.
+    for item in part(split, chunk):
+        matrix, left = item // across, item % across * _COLUMNS_AT_ONCE
+        source = corner(x, matrix, 0, 0)
+        registers = (minimum(_COLUMNS_AT_ONCE, columns - left) + _FLAGS - 1) // _FLAGS
+        for i in range(registers):
+            store(found + i * LANES, 0)
+        for top in range(0, n, _ROWS_AT_ONCE):
+            for i in range(registers):
+                column, so_far = minimum(left + i * _FLAGS, last), load(found + i * LANES)
+                for row in range(top, minimum(top + _ROWS_AT_ONCE, n)):
+                    words = load(pointer_to("int32", source + (row * x.row + column)))
+                    so_far |= _truths(words) ^ flip
+                store(found + i * LANES, so_far)
+        for i in range(registers):
+            target = out + (matrix * columns + minimum(left + i * _FLAGS, last))
+            store(pointer_to("int32", target), ((load(found + i * LANES) ^ flip) >> 7) & 0x01010101)
+
+
 @dataclass(frozen=True)
 class Reduction(Static):
     op: str
@@ -313,6 +347,11 @@ def _by_columns(plan: Plan, how: Reduction, out: Ref, x: Ref, divisor: float | N
         plan.over(sum_turned_columns, items, 30 + n, n, source, columns, divisor or 1.0, out)
         return
     items = prod(outer) // columns * ceil_div(columns, _COLUMNS_AT_ONCE)
+    is_truth_test = x.dtype is DataType.BOOL and how.op in ("max", "min")
+    if is_truth_test and step == 1 and columns >= _FLAGS:
+        cost = 30 + n * (1 + min(columns, _COLUMNS_AT_ONCE) * 0.02)
+        plan.over(flag_columns, items, cost, n, source, not how.seeks_least, columns, out)
+        return
     cost = 30 + n * (2 + min(columns, _COLUMNS_AT_ONCE) * (0.1 if step == 1 else 0.5))
     plan.over(reduce_columns, items, cost, n, source, how, columns, divisor, out)
 
