@@ -1,6 +1,7 @@
 """What only the CPU's own arithmetic and tiling could get wrong."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import anyio
@@ -102,6 +103,27 @@ def test_the_first_true_is_found_wherever_it_lies(cpu):
     x = cpu.factory.from_numpy(flags)
     np.testing.assert_array_equal(cpu.ops.argmax(x), flags.argmax(1))
     np.testing.assert_array_equal(cpu.ops.max(x, 1), flags.max(1))
+
+
+@pytest.mark.parametrize("columns", [64, 67, 1027])
+def test_one_odd_flag_decides_its_own_column_alone(cpu, columns):
+    random = np.random.default_rng(columns)
+    rare = random.random((2, 19, columns + 1)) < 0.03
+    any_true_byte = random.integers(1, 256, rare.shape, np.uint8)
+    for op, flags in ("any", rare), ("max", rare), ("all", ~rare), ("min", ~rare):
+        x = cpu.factory.from_dlpack((flags * any_true_byte).view(bool))[..., 1:]
+        result = getattr(cpu.ops, op)(x, 1).to_numpy()
+        np.testing.assert_array_equal(result.view(np.uint8), getattr(np, op)(flags[..., 1:], 1))
+
+
+def test_threads_that_run_at_once_do_not_share_small_scratch(cpu):
+    def repeat(k):
+        x = np.random.default_rng(0).standard_normal((600, 600), np.float32)
+        tensor = cpu.factory.from_numpy(x)  # Its mask is small, but it lets go of the GIL.
+        return all(np.array_equal(cpu.ops.tril(tensor, k), np.tril(x, k)) for _ in range(30))
+
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(repeat, [-200, 0, 200]))
 
 
 def test_transposes_are_right_past_one_block(cpu):

@@ -162,10 +162,10 @@ def test_shapes_that_never_repeat_leave_the_collector_few_objects(cpu):
         cpu.ops.softmax(x[:, :length] + 1)
         if length % 5 == 0:
             compiled(x[:, :length])
-        if length % 700 == 0:
+        if length > 2048 and length % 300 == 0:  # Every cache is full by then.
             counts.append(tracked_objects() - before)
-    assert max(counts) < 45_000
-    assert max(counts[1:]) < 1.1 * min(counts[1:])  # Neither growing, nor dropped all at once.
+    assert max(counts) < 12_000
+    assert max(counts) < 1.1 * min(counts)  # Neither growing, nor dropped all at once.
 
 
 @pytest.mark.exhaustive

@@ -144,9 +144,9 @@ def _renewing_constants(graph: Dataflow, dispatcher: Dispatcher, recorder: Recor
     fresh: dict[Buffer, Tensor] = {}
     for buffer in graph.constants & graph.mutable:
         constant = recorder.constants[buffer]
-        call, program, _ = dispatcher.prepare(internal.copy, (constant, constant.dtype), [])
-        fresh[buffer] = recorder.placeholder(call.outputs[0])
-        copies.append(Node(call, program, [constant], [fresh[buffer]]))
+        copying = dispatcher.prepare(internal.copy, (constant, constant.dtype), [])
+        fresh[buffer] = recorder.placeholder(copying.call.outputs[0])
+        copies.append(Node(copying.call, copying.program, [constant], [fresh[buffer]]))
     if not fresh:
         return graph
     nodes = [replace(node, inputs=redirected(node.inputs, fresh)) for node in graph.nodes]

@@ -6,12 +6,14 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from treadle.backend.packing import with_packed_weight
+from treadle.core.collector import mark_acyclic
 from treadle.core.jobs import Job, current
 from treadle.core.layout import Layout
 from treadle.engine import Engine, Program
@@ -35,7 +37,8 @@ _NOTHING = Program(lambda operands, job: None)
 """For a call whose outputs are empty. No engine is asked about one."""
 
 
-class Prepared(NamedTuple):
+@dataclass(slots=True)
+class Prepared:
     call: Call
     program: Program | None
     """None for an op that only makes views, is composed, or must first promote or pack."""
@@ -64,7 +67,8 @@ class Dispatcher(DeviceState):
             self.require_ready(op.name)
         operands: list[Any] = []
         key = self._identify(op, args, operands)
-        call, program, allocations = self._prepared.get(key) or self._prepare(op, args, key)
+        prepared = self._prepared.get(key) or self._prepare(op, args, key)
+        call, program = prepared.call, prepared.program
         if program is None:
             if not call.views:
                 if (packing := self.engine.packing(call)) is not None:
@@ -80,7 +84,7 @@ class Dispatcher(DeviceState):
             if job.recorder is not None and program is not _NOTHING:
                 operands += job.recorder.record(self, call, program, operands.copy())
             else:
-                for layout, size in allocations:
+                for layout, size in prepared.allocations:
                     buffer = self.pool.lend(op.name, size, self)
                     operands.append(self.engine.tensor_type(layout, buffer, buffer.block.address))
                 if job.observer is None:
@@ -151,6 +155,8 @@ class Dispatcher(DeviceState):
                 self.refuse(op.name, f"this op on {call.inputs}")
         layouts = layouts if program is None else program.writes(call)
         allocations = tuple([(layout, size_class(layout.nbytes)) for layout in layouts])
+        # An engine's program may lead anywhere. The rest holds only layouts and plain values.
+        mark_acyclic(key, call, call.args, call.outputs, allocations, *allocations)
         prepared = self._prepared[key] = Prepared(call, program, allocations)
         if len(self._prepared) > _MAX_PREPARED:
             self._prepared.popitem(last=False)
@@ -167,18 +173,21 @@ class Dispatcher(DeviceState):
         """Hashable stand-ins that are equal only where the same program serves."""
         key: list[Any] = [op]
         for arg in args:
-            if isinstance(arg, Operand):
+            kind = type(arg)
+            if kind in _PLAIN:
+                key.append(arg)
+            elif kind is bool:
+                key.append(_TRUE if arg else _FALSE)
+            elif isinstance(arg, Operand):
                 if arg.buffer.owner is not self:
                     self.admit(op.name, arg)
                 operands.append(arg)
                 key.append(arg.layout)
-            elif arg is None or type(arg) in _PLAIN:
+            elif kind is tuple and _PLAIN.issuperset(map(type, arg)):
                 key.append(arg)
-            elif type(arg) is bool:
-                key.append((bool, arg))
             elif isinstance(arg, _SCALARS):
                 # 1, 1.0 and True are equal, as are 0.0 and -0.0, and NaN equals nothing.
-                key.append((type(arg), arg if arg and arg == arg else repr(arg)))
+                key.append((kind, arg if arg and arg == arg else repr(arg)))
             elif isinstance(arg, _SEQUENCES):
                 key.append(self._identify(op, arg, operands))
             else:
@@ -209,7 +218,8 @@ class Dispatcher(DeviceState):
         program.run((*operands, target), current.job)
 
 
-_PLAIN = frozenset({int, str, DataType})
+_PLAIN = frozenset({int, str, DataType, type(None)})
+_FALSE, _TRUE = (bool, False), (bool, True)
 _SEQUENCES = list, tuple
 _SCALARS = (float, int, str, np.generic, np.dtype, type)
 

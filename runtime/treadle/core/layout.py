@@ -10,6 +10,7 @@ from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias
 
+from treadle.core.collector import mark_acyclic
 from treadle_interfaces import DataType, OutOfRangeError, QuantType, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -33,6 +34,7 @@ class Layout:
             size == 1 or stride == expected
             for size, stride, expected in zip(shape, strides, _row_major(shape), strict=True)
         )
+        mark_acyclic(self)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"

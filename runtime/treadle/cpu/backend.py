@@ -92,8 +92,7 @@ class CpuEngine(Engine):
     def prepare(self, call: Call) -> Program | None:
         if not has_planner(call, self._kernels.LOWERINGS):
             return None
-        plan = self._kernels.lower(call, self.threads)
-        return Program(self._executables.Executable.of(plan, self.team), plan.scratch_nbytes)
+        return self._executables.program_of(self._kernels.lower(call, self.threads), self.team)
 
     def packing(self, call: Call) -> PackedLayout | None:
         return self._kernels.filters.packing(call)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
+import threading
 from array import array
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.core.collector import mark_acyclic
 from treadle.core.jobs import Job
 from treadle.cpu.plan import FAULT_KINDS, Explain, Plan, chunks_of
 from treadle.cpu.team import (
@@ -27,18 +29,35 @@ from treadle.cpu.team import (
     native,
     run_plan,
 )
-from treadle.engine import Launch, Operands
+from treadle.engine import Launch, Operands, Program
+from treadle.tensors import host
 
 _WORTH_THE_GIL = 50_000
 """Letting go of the GIL for fewer nanoseconds than this risks waiting milliseconds for it."""
 _STAGE_NANOSECONDS = 100
 _ADDRESS = attrgetter("address")
+_SMALL_SCRATCH = 4096
+"""Up to this many bytes come from the calling thread. The pool would cost as much as a small op."""
+
+
+class _ThreadScratch(threading.local):
+    """A thread runs one plan at a time, and no plan leaves anything in scratch for the next."""
+
+    def __init__(self) -> None:
+        self._block = host.allocate(_SMALL_SCRATCH)
+        self.address = self._block.address
+
+
+_thread_scratch = _ThreadScratch()
 
 
 class Executable:
     """Any number of threads may run one at once."""
 
-    __slots__ = ("_pack", "_run", "cells", "faults", "held", "nanoseconds", "pointers", "stages")
+    __slots__ = (
+        *("_pack", "_run", "_team", "cells", "faults", "held"),
+        *("nanoseconds", "pointers", "stages", "uses_thread_scratch"),
+    )
 
     def __init__(
         self,
@@ -47,22 +66,25 @@ class Executable:
         body: bytes,
         pointers: bytes,
         slots: int,
+        uses_thread_scratch: bool,
         faults: dict[int, Sequence[Explain]],
         nanoseconds: float,
         held: Any,
     ) -> None:
         """`body` is the stages' cells, and `pointers` says where among them each pointer starts.
 
+        If it `uses_thread_scratch`, that fills the last of the `slots`, in place of an operand.
         `faults` is by stage. `held` keeps alive whatever the cells have the addresses of.
         """
         header = struct.pack("2q", team.address if team and team.size > 1 else 0, stages)
         self.cells, self.pointers, self.stages = header + body, pointers, stages
-        self.faults, self.nanoseconds, self.held = faults, nanoseconds, (team, held)
+        self.faults, self.nanoseconds = faults, nanoseconds
+        self._team, self.held, self.uses_thread_scratch = team, held, uses_thread_scratch
         self._pack = _packer(slots)
         self._run = _runner(keep_gil=nanoseconds < _WORTH_THE_GIL)
 
     @classmethod
-    def of(cls, plan: Plan, team: Team | None) -> Executable:
+    def of(cls, plan: Plan, team: Team | None, uses_thread_scratch: bool = False) -> Executable:
         cells, pointers = array("q"), array("q")
         for stage in plan.stages:
             start = len(cells)
@@ -77,14 +99,27 @@ class Executable:
             at: step.faults for at, stage in enumerate(plan.stages) for step in stage if step.faults
         }
         slots = plan.scratch_slot + bool(plan.scratch_nbytes)
-        laid_out = len(plan.stages), cells.tobytes(), pointers.tobytes()
-        return cls(team, *laid_out, slots, faults, plan.nanoseconds, tuple(plan.constants))
+        laid_out = len(plan.stages), cells.tobytes(), pointers.tobytes(), slots, uses_thread_scratch
+        return cls(team, *laid_out, faults, plan.nanoseconds, tuple(plan.constants))
 
     def __call__(self, operands: Operands, job: Job) -> None:
-        if self._run(self.cells, self._pack(0, *map(_ADDRESS, operands)), job.cells):
+        addresses = [0]
+        for operand in operands:
+            addresses.append(operand.address)  # A comprehension would cost a call.
+        if self.uses_thread_scratch:
+            addresses.append(_thread_scratch.address)
+        if self._run(self.cells, self._pack(*addresses), job.cells):
             job.checkpoint()
             value, which = divmod(job.cells[FAULT] - 1, FAULT_KINDS)
             raise self.faults[job.cells[FAULT_STAGE]][which](value)
+
+
+def program_of(plan: Plan, team: Team) -> Program:
+    is_small = 0 < plan.scratch_nbytes <= _SMALL_SCRATCH
+    executable = Executable.of(plan, team, uses_thread_scratch=is_small)
+    program = Program(executable, 0 if is_small else plan.scratch_nbytes)
+    mark_acyclic(executable, program)
+    return program
 
 
 @cache
@@ -104,6 +139,7 @@ def linked(launches: Sequence[Launch], team: Team) -> Executable:
     parts: list[Executable] = []
     addresses: list[int] = []
     first_slots: list[int] = []
+    scratch_slots: list[int] = []
     faults: dict[int, Sequence[Explain]] = {}
     stages = 0
     for _, (part, _), operands in launches:
@@ -111,6 +147,9 @@ def linked(launches: Sequence[Launch], team: Team) -> Executable:
         parts.append(part)
         first_slots.append(len(addresses))
         addresses += 0, *map(_ADDRESS, operands)
+        if part.uses_thread_scratch:
+            scratch_slots.append(len(addresses))
+            addresses.append(0)
         for stage, explanations in part.faults.items():
             faults[stages + stage] = explanations
         stages += part.stages
@@ -121,10 +160,13 @@ def linked(launches: Sequence[Launch], team: Team) -> Executable:
     owners = np.repeat(np.arange(len(parts)), [len(part.pointers) // 8 for part in parts])
     pointers = np.frombuffer(b"".join(part.pointers for part in parts), np.int64)
     pointers = pointers + first_cells[owners]
-    # Each pointer moves to slot 0, from which its offset is its whole address.
+    # Each pointer moves to slot 0, from which its offset is its whole address. Those into the
+    # thread's scratch move to slot 1.
+    new_slots = np.zeros(len(addresses), np.int64)
+    new_slots[scratch_slots] = 1
     slots = cells[pointers] + np.array(first_slots, np.int64)[owners]
     cells[pointers + 1] += np.array(addresses, np.int64)[slots]
-    cells[pointers] = 0
+    cells[pointers] = new_slots[slots]
 
     nanoseconds = sum(part.nanoseconds for part in parts) + stages * _STAGE_NANOSECONDS
-    return Executable(team, stages, cells.tobytes(), b"", 1, faults, nanoseconds, set(parts))
+    return Executable(team, stages, cells.tobytes(), b"", 2, True, faults, nanoseconds, set(parts))

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
@@ -175,31 +175,43 @@ class Op:
         return call
 
     def function(self, apply: Callable[["Op", tuple[Any, ...]], Any]) -> Callable[..., Any]:
-        """The op as users call it. `Signature.bind` would cost more than a small op does."""
-        names = tuple(self.signature.parameters)
-        defaults = self._defaults
-        total, required = len(names), len(names) - len(defaults)
+        """The op as users call it."""
+        defaults, total = self._defaults, len(self.signature.parameters)
+        required = total - len(defaults)
         tails = {given: defaults[given - required :] for given in range(required, total + 1)}
-        default_of = dict(zip(names[required:], defaults, strict=True))
-
-        @cache
-        def rest_of(given: int, *keywords: str) -> dict[str, Any]:
-            """For one way of calling: the parameters after the positional ones, in order."""
-            try:
-                self.signature.bind(*range(given), **dict.fromkeys(keywords))
-            except TypeError as error:
-                raise TypeError(f"{self.name}: {error}. It takes {', '.join(names)}") from None
-            return {name: default_of.get(name) for name in names[given:]}
 
         def call(*args: Any, **keywords: Any) -> Any:
             given = len(args)
             if not keywords and given in tails:
                 return apply(self, args + tails[given])
-            return apply(self, (*args, *(rest_of(given, *keywords) | keywords).values()))
+            try:
+                in_order = self._in_order(*args, **keywords)
+            except TypeError:
+                raise self._misuse(args, keywords) from None
+            return apply(self, in_order)
 
         call.__name__ = call.__qualname__ = self.name
         call.__doc__, call.__signature__ = self._documented  # type: ignore[attr-defined]
         return call
+
+    @cached_property
+    def _in_order(self) -> Callable[..., tuple[Any, ...]]:
+        """A function with the op's own parameters, which returns them all.
+
+        So Python matches the keywords. `Signature.bind` would cost more than a small op does.
+        """
+        names = ", ".join(self.signature.parameters)
+        function: Callable[..., tuple[Any, ...]] = eval(f"lambda {names}: ({names},)", {})
+        function.__defaults__ = self._defaults
+        return function
+
+    def _misuse(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> TypeError:
+        problem = "the arguments do not fit"
+        try:
+            self.signature.bind(*args, **keywords)
+        except TypeError as error:
+            problem = str(error)
+        return TypeError(f"{self.name}: {problem}. It takes {', '.join(self.signature.parameters)}")
 
     @cached_property
     def _documented(self) -> tuple[str | None, inspect.Signature]:

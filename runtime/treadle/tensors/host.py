@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core.collector import mark_acyclic
 from treadle.core.layout import Layout, dense, strided
 from treadle.core.sizes import ALIGNMENT, aligned
 from treadle.tensors.memory import SMALL_BLOCK, Block, Buffer
@@ -30,7 +31,9 @@ def allocate(nbytes: int, lasting: bool = False) -> Block:
     """
     is_mapped = nbytes >= (_SMALL_LASTING_BLOCK if lasting else SMALL_BLOCK)
     memory = _map_pages(nbytes) if is_mapped else np.empty(nbytes + ALIGNMENT, np.uint8)
-    return Block(aligned(memory.ctypes.data), nbytes, memory, starts_zeroed=is_mapped)
+    block = Block(aligned(memory.ctypes.data), nbytes, memory, starts_zeroed=is_mapped)
+    mark_acyclic(block)
+    return block
 
 
 def _map_pages(nbytes: int) -> NDArray[np.uint8]:
