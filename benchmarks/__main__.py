@@ -31,6 +31,7 @@ SUITES = {
     "accuracy": "accuracy:run",
     "startup": "startup:run",
     "serving": "serving:run",
+    "http": "http:run",
     "cluster": "cluster:run",
 }
 

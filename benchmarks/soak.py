@@ -1,4 +1,4 @@
-"""The example server under load and faults, on loopback. Run `python -m benchmarks.soak [SECONDS]`.
+"""The server under load and faults, on loopback. Run `python -m benchmarks.soak [SECONDS]`.
 
 Afterwards, every answer is compared with the one that the same request gets from the idle server.
 """
@@ -16,14 +16,15 @@ import anyio
 import httpx
 import numpy as np
 
-from benchmarks.soak_requests import BAD, Answer, Request, ask, draw_good
+from benchmarks.soak_requests import BAD, Answer, Request, ask, draw_good, uncached
 from treadle.core.process import cpu_quota
 
 SECONDS, CLIENTS, PATIENCE = 300, 64, 120
 WARM_UP_REQUESTS = 8
 MOST_GROWTH_MIB, MOST_P99_LAG_MS, MOST_LAG_MS = 16, 10, 50
 EXPECTED_OUTCOMES = {"right", "disconnected", "bad, refused", "out of memory"}
-"""A soak that never saw one of these has not tested it."""
+EXPECTED_COUNTS = "cached_tokens", "set_aside"
+"""A soak that never saw one of these outcomes, or of the engine's counts, has not tested it."""
 
 
 class Check(NamedTuple):
@@ -63,6 +64,7 @@ class Soak:
     def __init__(self, http: httpx.AsyncClient, random: np.random.Generator) -> None:
         self.http, self.random, self.tally = http, random, Counter[str]()
         self.answered: list[tuple[Request, Answer]] = []
+        self.counts: dict[str, int] = {}
 
     async def client(self, leaves: bool, until: float) -> None:
         while anyio.current_time() < until:
@@ -85,9 +87,10 @@ class Soak:
             self.tally[{429: "overloaded", 503: "out of memory"}.get(answer.status, "wrong")] += 1
 
     async def compare_with_idle(self) -> None:
-        for request, answer in self.answered:
+        for at, (request, answer) in enumerate(self.answered):
             with anyio.fail_after(PATIENCE):
-                self.tally["right" if await ask(self.http, request) == answer else "wrong"] += 1
+                alone = await ask(self.http, uncached(request, salt=str(at)))
+            self.tally["right" if alone == answer else "wrong"] += 1
 
     async def holdings(self) -> tuple[int, int]:
         """The memory and pages in use, once nothing is running."""
@@ -112,6 +115,7 @@ class Soak:
         measured = response.raise_for_status().json()
         p99_lag, worst_lag = measured["lag"]
         bytes_after, pages_after = await self.holdings()
+        self.counts = (await self.http.get("/status")).json()["chat"]
         await self.compare_with_idle()
         return [
             Check("wrong answers", self.tally["wrong"]),
@@ -137,9 +141,12 @@ async def main(seconds: float = SECONDS) -> list[str]:
         checks = await soak.run(seconds)
     for outcome, count in soak.tally.most_common():
         print(f"requests, {outcome}: {count}")
+    for name in EXPECTED_COUNTS:
+        print(f"{name}: {soak.counts[name]}")
     for check in checks:
         print(f"{check.what}: {round(check.figure, 1)} (at most {check.most})")
     unseen = [f"no request ended as {each!r}" for each in EXPECTED_OUTCOMES - set(soak.tally)]
+    unseen += [f"{name} stayed 0" for name in EXPECTED_COUNTS if not soak.counts[name]]
     return [check.what for check in checks if not check.passed] + unseen
 
 

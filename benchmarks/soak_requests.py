@@ -10,6 +10,9 @@ CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
 WORDS = "looms", "rivers", "bread", "chess", "comets", "glass", "bees", "maps", "and", "the", "of"
 MOST_PROMPT_WORDS, MOST_REPLY_TOKENS = 200, 32
 MOST_TEXTS, MOST_TEXT_WORDS = 32, 120
+PREFIXES = [" ".join(np.random.default_rng(words).choice(WORDS, words)) for words in (30, 60, 100)]
+SCHEMA = {"type": "object", "properties": {"topic": {"type": "string"}}, "required": ["topic"]}
+STATUSES = {"rate_limit_exceeded": 429, "service_unavailable": 503}
 
 
 class Request(NamedTuple):
@@ -31,10 +34,23 @@ def _embed(texts: list[str], **fields: Any) -> Request:
     return Request(EMBED, json.dumps({"model": "", "input": texts, **fields}))
 
 
+def _shaped(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def uncached(request: Request, salt: str) -> Request:
+    """The same request, which shares no pages with any that has another salt."""
+    if request.path != CHAT:
+        return request
+    return request._replace(body=json.dumps(json.loads(request.body) | {"cache_salt": salt}))
+
+
 BAD = [
     Request(CHAT, "{"),
     _chat("Too long. " * 400),
-    _chat("Too large. " * 100_000),
+    _chat("Too large. " * 400_000),
+    Request(CHAT, '{"messages": [' + "0," * 500_000 + "0]}"),
+    _chat("No such schema.", response_format=_shaped({"$ref": "#/nothing"})),
     _chat("Too hot.", temperature=9),
     _embed([]),
 ]
@@ -53,8 +69,10 @@ def draw_good(random: np.random.Generator) -> Request:
     if random.random() < 1 / 3:
         texts = [text(MOST_TEXT_WORDS) for _ in range(size(MOST_TEXTS))]
         return _embed(texts, encoding_format=random.choice(["float", "base64"]))
+    prefix = random.choice(PREFIXES) if random.random() < 0.5 else ""
     return _chat(
-        f"Tell me about {text(MOST_PROMPT_WORDS)}.",
+        f"{prefix}\nTell me about {text(MOST_PROMPT_WORDS)}.",
+        response_format=_shaped(SCHEMA) if random.random() < 0.1 else None,
         max_tokens=size(MOST_REPLY_TOKENS),
         seed=int(random.integers(1 << 31)),
         stream=random.random() < 0.5,
@@ -71,5 +89,8 @@ async def ask(http: httpx.AsyncClient, request: Request) -> Answer:
         return Answer(200, response.json()["data" if request.path == EMBED else "choices"])
     *events, last = (event.removeprefix("data: ") for event in response.text.split("\n\n")[:-1])
     if last != "[DONE]":
-        return Answer(json.loads(last)["error"]["code"])
-    return Answer(200, [json.loads(event)["choices"] for event in events])
+        return Answer(STATUSES.get(json.loads(last)["error"]["code"], 500))
+    # Speculation changes how the text is split into events, but never the text.
+    choices = [json.loads(event)["choices"][0] for event in events]
+    text = "".join(choice["delta"].get("content", "") for choice in choices)
+    return Answer(200, (text, choices[-1]["finish_reason"]))

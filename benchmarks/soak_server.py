@@ -1,4 +1,4 @@
-"""The example server as the soak runs it: in a process of its own, with a route that stresses it.
+"""The application of `treadle serve`, in a process of its own, with a route that stresses it.
 
 Its arguments are the number of a listening socket, and how many threads to compute on.
 """
@@ -16,13 +16,15 @@ import uvicorn
 from fastapi import Request
 
 import treadle
-from bert import DEFAULT_ENCODER
-from hub import DEFAULT_MODEL
-from serve import create_app
+from treadle.cli.model_options import DEFAULT_ENCODER, DEFAULT_MODEL
+from treadle.models import Encoder, LanguageModel
+from treadle.server import create_app
 from treadle.serving import background
 
 TICK_SECONDS, SAMPLE_SECONDS = 0.005, 0.5
 BALLAST_PIECE = 1 << 16
+SIZES = {"context": 768, "pages": 64, "max_queued": 36}
+"""The pages hold 1,024 tokens, which is far too few for 16 slots."""
 
 
 async def watch_lag(lags: "array[float]") -> None:
@@ -74,9 +76,8 @@ def main() -> None:
     listener, threads = map(int, sys.argv[1:])
     logging.getLogger("treadle").setLevel(logging.ERROR)
     backend = treadle.registry.create("cpu", threads=threads, memory_limit="400MiB")
-    app = create_app(
-        backend, DEFAULT_MODEL, DEFAULT_ENCODER, "q8_0", context=512, pages=128, max_queued=36
-    )
+    chat = LanguageModel(backend, DEFAULT_MODEL, quantize="q8_0", **SIZES)
+    app = create_app(backend, {"chat": chat, "encoder": Encoder(backend, DEFAULT_ENCODER)})
     app.post("/stress")(stress)
     # A connection that the server closes just as a client reuses it would look like a failure.
     config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=3600)
