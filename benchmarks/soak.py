@@ -99,7 +99,8 @@ class Soak:
                 status = (await self.http.get("/status")).json()
                 backend, chat = status["backend"], status["chat"]
                 if not (chat["running"] or chat["queued"] or backend["jobs_running"]):
-                    return sum(backend["memory_usage"].values()), chat["pages"] - chat["free_pages"]
+                    held = (await self.http.post("/held")).raise_for_status().json()
+                    return held, chat["pages"] - chat["free_pages"]
                 await anyio.sleep(0.1)
 
     async def run(self, seconds: float) -> list[Check]:

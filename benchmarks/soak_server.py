@@ -1,4 +1,4 @@
-"""The application of `treadle serve`, in a process of its own, with a route that stresses it.
+"""The application of `treadle serve`, in a process of its own, with routes for the soak.
 
 Its arguments are the number of a listening socket, and how many threads to compute on.
 """
@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from array import array
+from contextlib import suppress
 
 import anyio
 import numpy as np
@@ -72,6 +73,20 @@ async def stress(request: Request, seconds: float, seed: int) -> dict[str, list[
     return {"lag": np.percentile(lags, [99, 100]).tolist(), "resident": [*resident]}
 
 
+async def held(request: Request) -> int:
+    """The bytes in use once memory has run out, which drops the graphs that are kept for speed."""
+    backend = request.app.state.service.backend
+
+    def run_out() -> None:
+        ballast = []
+        with suppress(treadle.OutOfMemoryError):
+            while True:
+                ballast.append(backend.factory.empty(BALLAST_PIECE, "uint8"))
+
+    await backend.run(run_out)
+    return int(backend.memory.info().used)
+
+
 def main() -> None:
     listener, threads = map(int, sys.argv[1:])
     logging.getLogger("treadle").setLevel(logging.ERROR)
@@ -79,6 +94,7 @@ def main() -> None:
     chat = LanguageModel(backend, DEFAULT_MODEL, quantize="q8_0", **SIZES)
     app = create_app(backend, {"chat": chat, "encoder": Encoder(backend, DEFAULT_ENCODER)})
     app.post("/stress")(stress)
+    app.post("/held")(held)
     # A connection that the server closes just as a client reuses it would look like a failure.
     config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=3600)
     uvicorn.Server(config).run([socket.socket(fileno=listener)])

@@ -27,7 +27,7 @@ class CallForm(NamedTuple):
 PLAIN = CallForm("")
 """For a forced call, where the template has no form."""
 HERMES = CallForm("<tool_call>", f"\n{_CALL}\n", "</tool_call>")
-"""Also Qwen's, SmolLM3's and Granite 4's. Qwen3-Coder has tags between the same markers."""
+"""Also Qwen's and Granite 4's. Qwen3-Coder has tags between the same markers."""
 LLAMA = CallForm("", '{"name": "NAME", "parameters": ARGUMENTS}', other_openers=("<|python_tag|>",))
 MISTRAL = CallForm("[TOOL_CALLS]", is_list=True)
 MISTRAL_NAMED = CallForm("[TOOL_CALLS]", "NAME[ARGS]ARGUMENTS")
@@ -35,7 +35,7 @@ GRANITE = CallForm("<|tool_call|>", is_list=True, other_openers=("<tool_call>",)
 PHI = CallForm("<|tool_call|>", _CALL, "<|/tool_call|>", True, other_openers=("functools", ""))
 
 _SIGNS = {
-    HERMES: [r"<tool_call>", r'arguments\\?":|<function='],
+    HERMES: [r'(?s)<tool_call>.{0,40}(\{\\?"name|<function=)'],
     MISTRAL_NAMED: [r"\[TOOL_CALLS\]", r"\[ARGS\]"],
     MISTRAL: [r"\[TOOL_CALLS\]"],
     PHI: [r"<\|tool\|>", r"<\|/tool\|>"],
