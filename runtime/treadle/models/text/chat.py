@@ -29,7 +29,7 @@ class ChatEncoder:
             _check_tools(tools, template)
         try:
             given = {"messages": prepare(messages, template), "tools": tools or None}
-            values = {"documents": None, "add_generation_prompt": True, **variables, **given}
+            values = {**variables, **given}
             return self._controls.encode(
                 lambda chat: template.render(dict(zip(values, chat, strict=True))),
                 list(values.values()),

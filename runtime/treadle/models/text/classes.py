@@ -67,6 +67,10 @@ def _llama(pipeline: Tokenizer, settings: Settings) -> None:
     pipeline.decoder = pipelines.sentencepiece_decoder(prefix_space=prefix_space)
 
 
+def _code_llama(pipeline: Tokenizer, settings: Settings) -> None:
+    _llama(pipeline, {**settings, "legacy": False})
+
+
 def _gemma(pipeline: Tokenizer, settings: Settings) -> None:
     _reset_bpe(pipeline, byte_fallback=True, unknown=settings["unk_token"])
     pipeline.normalizer = normalizers.Replace(" ", pipelines.SPACE)
@@ -102,6 +106,7 @@ _BERT_TOKENS = _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask=
 _LLAMA_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA_TOKENS = _LLAMA_TOKENS | _tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
 _GEMMA_TOKENS = _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
+_INFILL_TOKENS = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>")
 _GPT2_TOKENS = _tokens(bos=_END, eos=_END, unk=_END)
 _BERT_FRAME = ["cls_token"], ["sep_token"], ["sep_token"]
 _ROBERTA_FRAME = ["cls_token"], ["sep_token", "sep_token"], ["sep_token"]
@@ -134,7 +139,7 @@ CLASSES = {
     ),
     "Qwen2Tokenizer": TokenizerClass(models.BPE, _qwen2, _tokens(eos=_END, unk=_END, pad=_END)),
     "LlamaTokenizer": TokenizerClass(models.BPE, _llama, _LLAMA_TOKENS),
-    "CodeLlamaTokenizer": TokenizerClass(models.BPE, _llama, _LLAMA_TOKENS),
+    "CodeLlamaTokenizer": TokenizerClass(models.BPE, _code_llama, _LLAMA_TOKENS | _INFILL_TOKENS),
     "GemmaTokenizer": TokenizerClass(models.BPE, _gemma, _GEMMA_TOKENS),
 }
 

@@ -149,13 +149,14 @@ def _merges_by_score(fields: _Fields) -> list[tuple[str, str]]:
     """
     ids = fields.ids
     scores = fields.for_each_token("scores", 0.0)
-    ranked = [
-        (-score, -cut, token[:cut], token[cut:])
-        for token, score in zip(fields.tokens, scores, strict=True)
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
+    longest_first = sorted(ids, key=len, reverse=True)
+    best_first = sorted(longest_first, key=lambda token: -scores[ids[token]])
+    return [
+        (left, right)
+        for token in best_first
+        for cut in range(len(token) - 1, 0, -1)
+        if (right := token[cut:]) in ids and (left := token[:cut]) in ids
     ]
-    return [(left, right) for _, _, left, right in sorted(ranked)]
 
 
 def _word_pieces(fields: _Fields) -> Tokenizer:

@@ -42,6 +42,13 @@ QWEN2 = _whole_words(_DIGIT)
 _GPT4 = _whole_words(_UP_TO_THREE_DIGITS)
 _GPT4O = _words_by_case(_UP_TO_THREE_DIGITS, ending=f"(?i:{_CONTRACTIONS})?")
 _BLOOM = r" ?[^(\s|.,!?)\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c]+"
+_DEEPSEEK_LETTERS = (
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^"
+    r"\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\uab6f"
+    r"\x{10570}-\x{105bc}\x{10d50}-\x{10d85}\x{16e40}-\x{1dfff}]]"
+)
+"""The letters that have a case, less some of Armenian, Georgian, mathematics and others."""
+_DEEPSEEK_PUNCTUATION = r"[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]"
 _DEEPSEEK3 = _either(
     r"[!-/:-@\[-`{-~][A-Za-z]+",
     r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
@@ -81,6 +88,16 @@ _RULES = {
     "bloom poro-chat gpt3-finnish": Split([_BLOOM]),
     "viking": Split([_BLOOM, _DIGIT]),
     "deepseek-coder": Split([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN_SCRIPTS, _DIGIT]),
+    "deepseek-llm": Split(
+        [
+            r"[\r\n]",
+            rf"\s?{_DEEPSEEK_LETTERS}+",
+            rf"\s?{_DEEPSEEK_PUNCTUATION}+",
+            r"(?<!\s)\s+\z",  # Looking behind keeps a long run of spaces linear.
+            _ASIAN_SCRIPTS,
+            _DIGITS,
+        ]
+    ),
     "deepseek-v3 hunyuan-dense joyai-llm hy_v4": Split(
         [_UP_TO_THREE_DIGITS, r"[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK3]
     ),

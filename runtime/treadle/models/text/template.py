@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from treadle import InvalidArgumentError
 from treadle.models.errors import ModelError
 
+_DEFAULTS = {"tools": None, "documents": None, "add_generation_prompt": True}
+
 
 class ChatTemplate:
     """A template comes with the model, so it runs in a sandbox."""
@@ -28,7 +30,6 @@ class ChatTemplate:
             tree = jinja.parse(text)
             self.words = frozenset(_words(tree))
             """The names, attributes and quoted strings that it uses."""
-            self.tests_for_null_content = any(map(_is_null_content_test, tree.find_all(nodes.Test)))
             self._template = jinja.from_string(tree, {**helpers, **named_tokens})
         except TemplateSyntaxError as error:
             raise ModelError(
@@ -38,7 +39,7 @@ class ChatTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(variables)
+            return self._template.render({**_DEFAULTS, **variables})
         except SecurityError as error:
             raise ModelError(f"the chat template tried to leave its sandbox: {error}") from None
         except Exception as error:  # A template is a program, and fails in any of Python's ways.
@@ -65,19 +66,17 @@ def _words(tree: nodes.Template) -> list[str]:
     return [*names, *attributes, *(each for each in constants if isinstance(each, str))]
 
 
-def _is_null_content_test(test: nodes.Test) -> bool:
-    match test:
-        case nodes.Test(name="none", node=nodes.Getitem(arg=nodes.Const(value="content"))):
-            return True
-        case nodes.Test(name="none", node=nodes.Getattr(attr="content")):
-            return True
-    return False
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **more: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter is for HTML: it escapes `<` and non-ASCII letters, and sorts keys."""
-    layout = {name: more[name] for name in ("separators", "sort_keys") if name in more}
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(message: str) -> NoReturn:
