@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-_NGRAMS = (2, 3), (3, 3), (5, 7), (8, 7), (16, 15)
+_NGRAMS = (2, 3), (3, 3), (4, 3), (6, 11), (12, 15)
 """Lengths to look for, and how many tokens a match of each is trusted for."""
 
 

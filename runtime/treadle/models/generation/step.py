@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from treadle.models.generation.pages import pages_for
 from treadle.models.generation.reply import Logprob
-from treadle.models.generation.scheduler import PROMPT_CHUNK, Share
+from treadle.models.generation.scheduler import GUESSING_STEP, PROMPT_CHUNK, Share
 
 GRAPH_SIZES = 1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 """The decoding steps that get a graph. Those between are padded."""
+_LONE_SIZES = 1, 4, 12, GUESSING_STEP
+"""Fewer for one sequence and its guesses, since each capture pauses it."""
 _NARROWEST_TABLE = 32
 """In pages. Each wider block table is four times the one before."""
 
@@ -117,7 +119,8 @@ def _padded_shape(shares: Sequence[Share], tokens: int, draws: int) -> Shape:
         width *= 4
     if tokens > draws or tokens > GRAPH_SIZES[-1]:
         return Shape(tokens, draws, len(shares), width)
-    size = GRAPH_SIZES[bisect_left(GRAPH_SIZES, tokens)]
+    sizes = _LONE_SIZES if len(shares) == 1 else GRAPH_SIZES
+    size = sizes[bisect_left(sizes, tokens)]
     return Shape(size, size, 1 if len(shares) == 1 else size, width)
 
 
