@@ -12,6 +12,7 @@ import pytest
 import treadle
 from treadle.models import LanguageModel, ModelError, Tokenizer, requirements
 from treadle.models.generation.options import GenerationOptions, Options
+from treadle.models.text.gguf import read_gguf
 from treadle.serving import OverloadedError
 from treadle_testkit import MockBackend, no_leaks, script_reply, write_checkpoint
 
@@ -177,6 +178,18 @@ async def test_gaps_in_the_vocabulary_are_never_drawn(mock_backend, tmp_path):
     async with LanguageModel(mock_backend, tmp_path, progress=False) as llm:
         reply = await llm.generate([5], max_tokens=20, temperature=9, seed=0, ignore_eos=True)
     assert not [token for token in reply.tokens if 20 < token < 250]
+
+
+def test_the_padding_of_a_gguf_vocabulary_counts_as_unused():
+    fields = {
+        "model": "gpt2",
+        "pre": "qwen2",
+        "tokens": ["a", "b", "ab", "<|im_end|>", "[PAD4]", "[PAD5]"],
+        "token_type": [1, 1, 1, 3, 5, 5],
+        "merges": ["a b"],
+    }
+    vocabulary = read_gguf({f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+    assert Tokenizer(vocabulary).unused_ids == {4, 5}
 
 
 @pytest.mark.parametrize(
