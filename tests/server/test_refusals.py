@@ -77,7 +77,8 @@ BAD = [
     # Limits
     (413, "4,194,304 bytes", *saying("x" * (4 << 20))),
     (400, "300,000 JSON values", CHAT_PATH, '{"messages":[' + "0," * 500_000 + "0]}"),
-    (400, "50,000 lists", *chat(metadata=[[]] * 50_000)),
+    (400, "100,000 lists", *chat(metadata=[[]] * 100_000)),
+    (400, "100,000 lists", *chat(metadata=dict.fromkeys(range(100_000)))),
     (400, "4096", *chat(messages=CHAT["messages"] * 4097)),
     (400, "128", *chat(n=129)),
     (400, "128", *to("completions", prompt=["a"] * 65, n=2)),

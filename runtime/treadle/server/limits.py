@@ -2,8 +2,8 @@
 
 BODY_BYTES = 4 << 20
 JSON_VALUES = 300_000
-JSON_CONTAINERS = 50_000
-"""Lists and objects, which cost far more to parse than other values do."""
+JSON_STRUCTURE = 100_000
+"""Lists, objects and keys, which cost far more to parse than plain values do."""
 
 NAME_CHARACTERS = 4096
 """Of a model's name, or a cache salt."""

@@ -26,10 +26,11 @@ class Message(Fields):
     content: Annotated[Items[TextPart], OR_STRING] | None = None
 
     def plain(self) -> dict[str, Any]:
-        content = self.content
-        parts = [dict(part) for part in content] if isinstance(content, list) else content
+        content: Any = self.content
+        if isinstance(content, list):
+            content = [{"type": "text", "text": part.text} for part in content]
         role = "system" if self.role == "developer" else self.role
-        return dict(self) | {"role": role, "content": parts}
+        return {"role": role, "content": content, **(self.model_extra or {})}
 
 
 class Function(Fields):

@@ -58,14 +58,14 @@ def _check_structure(data: bytes) -> None:
     """Count values before parsing them, since a parser keeps every other thread waiting."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     values = unescaped.count(b'"') // 4  # No value has more quotes than its own and its key's.
-    containers = 0
+    structure = 0
     if values <= limits.JSON_VALUES:
         outside_strings = b"".join(unescaped.split(b'"')[::2])
-        containers = outside_strings.count(b"[") + outside_strings.count(b"{")
+        structure = sum(map(outside_strings.count, (b"[", b"{", b":")))
         values = outside_strings.count(b",") + 1
-    if values > limits.JSON_VALUES or containers > limits.JSON_CONTAINERS:
+    if values > limits.JSON_VALUES or structure > limits.JSON_STRUCTURE:
         raise Refusal(
             400,
             f"the body is over the limit of {limits.JSON_VALUES:,} JSON values, "
-            f"or of {limits.JSON_CONTAINERS:,} lists and objects",
+            f"or of {limits.JSON_STRUCTURE:,} lists, objects and keys",
         )
