@@ -36,8 +36,9 @@ def distance_buckets(length: int) -> NDArray[np.intp]:
     """`[queries, keys]`. Keys after their query take the second half of the buckets."""
     ahead = np.arange(length) - np.arange(length)[:, None]
     by_distance = np.digitize(np.arange(length), BUCKET_STARTS)
-    buckets = by_distance[np.abs(ahead)]
-    return np.where(ahead > 0, buckets + BUCKETS // 2, buckets)
+    buckets: NDArray[np.intp] = by_distance[np.abs(ahead)]
+    buckets[ahead > 0] += BUCKETS // 2
+    return buckets
 
 
 class MPNet(EncoderNetwork):
