@@ -53,7 +53,14 @@ def test_logits_match_transformers(case, tmp_path):
     assert error(logits, case) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", CHANGED)
+def in_its_tier(case):
+    """The families share the code that follows sizes, so the first tier checks it on a few."""
+    is_resized = case.endswith("with its tensors")
+    is_second = is_resized and CASES[case].family not in ("llama", "qwen3_moe", "gpt2")
+    return pytest.param(case, marks=[pytest.mark.exhaustive] if is_second else [])
+
+
+@pytest.mark.parametrize("case", [in_its_tier(case) for case in CHANGED])
 def test_a_changed_setting_is_followed_or_its_tensors_are_refused(case, tmp_path):
     folder, references = CASES[case].write(tmp_path), recorded()["logits"]
     if references[case] is None:  # transformers found tensors missing, unused or misshapen.
@@ -167,6 +174,7 @@ _REFUSED = {
         ({"hidden_activation": "xielu"}, "hidden_activation"),
         ({"sliding_window": None}, "sliding_window"),
         ({"rope_parameters": LINEAR}, "rope_parameters"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "rope_type"),
         ({"rope_parameters": {SLIDING: longrope(12)}}, "longrope"),
     ],
     "gemma3": [
@@ -216,6 +224,20 @@ async def test_a_graph_on_the_cpu_matches_transformers_in_chunks(family, tmp_pat
         chunks = [new_batch(backend, [IDS], start, start + 20)[:-1] for start in (0, 20)]
         logits = np.concatenate([step(*chunk).to_numpy() for chunk in chunks])
     assert error(logits, family) < TOLERANCE
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "granite", "gemma3_text", "gpt2"])
+async def test_a_graph_fuses_a_dense_block_into_four_products(family, tmp_path):
+    checkpoint = read_checkpoint(CASES[family].write(tmp_path), Decoder)
+    backend = treadle.registry.create("cpu")
+    async with backend, checkpoint.loaded(backend, progress=False) as model:
+        caches, batch = new_caches(model), new_batch(backend, [IDS], stop=20)
+        graph = await backend.capture(
+            lambda ids: model.forward(batch._replace(ids=ids), caches), batch.ids
+        )
+        products = [step for step in str(graph).splitlines() if "linear(" in step]
+    assert len(products) == 4 * len(model.blocks) + 1
 
 
 def typical_error(logits, folder):

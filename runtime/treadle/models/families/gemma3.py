@@ -72,7 +72,10 @@ class Gemma3Settings(WindowSettings):
         return self.complete_rope({"rope_theta": theta, **stated, **scaling, "truncate": True})
 
     @model_validator(mode="after")
-    def _check_local_rope(self) -> Self:
+    def _check_ropes(self) -> Self:
+        if self.rope_scaling and "rope_type" not in self.rope_scaling:
+            # Versions of transformers disagree on whether the older `type` counts here.
+            raise ValueError("rope_scaling must name its rope_type")
         if isinstance(self.local_rope, LongRope):
             raise ValueError("rope_parameters: cannot run longrope in sliding_attention layers")
         return self
