@@ -15,7 +15,7 @@ from treadle.models import LanguageModel, requirements
 async def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     backend = await treadle.registry.select(await requirements(source, quantize="q8_0"))
     async with backend, LanguageModel(backend, source, quantize="q8_0") as llm:
-        messages = []
+        messages: list[dict[str, str]] = []
         write("> ")
         async for line in anyio.wrap_file(sys.stdin):
             messages.append({"role": "user", "content": line.strip()})

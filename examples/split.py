@@ -36,7 +36,6 @@ class Part:
     layers: range
     weights: list[str]
     pages: int
-    choices: int
 
     async def load(self, backend: ComputeBackend) -> None:
         checkpoint = read_checkpoint(self.source, Decoder, quantize=self.quantize)
@@ -44,7 +43,9 @@ class Part:
         loading = checkpoint.loaded(backend, progress=False, only=self.weights, prefix="")
         decoder = await stack.enter_async_context(loading)
         dtype = DataType.FLOAT16 if checkpoint.is_quantized else decoder.tensors.dtype
-        runner = await backend.run(Runner, decoder, self.pages, dtype, self.choices, self.layers)
+        tokenizer = await Tokenizer.load(self.source)
+        sizes = self.pages, dtype, tokenizer.size, self.layers
+        runner = await backend.run(Runner, decoder, *sizes, tokenizer.unused_ids)
         kept(backend).update(runner=runner, identity=secrets.token_hex())
 
 
@@ -120,7 +121,7 @@ async def pipeline(
     pages, parts = slots * math.ceil(context / PAGE_SIZE), []
     for start, stop in pairwise(total * at // count for at in range(count + 1)):
         weights = weights_of(range(start, stop), list(checkpoint.recipes), total)
-        parts.append(Part(source, quantize, range(start, stop), weights, pages, tokenizer.size))
+        parts.append(Part(source, quantize, range(start, stop), weights, pages))
     specs = [WorkerSpec(options={"memory_limit": memory_limit}, setup=part.load) for part in parts]
     capacity = Capacity(min(context, sizes.context), pages, slots)
     async with start_workers(specs, address) as workers, Scheduler(workers) as scheduler:

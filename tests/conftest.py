@@ -31,8 +31,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     """Each elementwise function is a kernel to compile for each dtype, which takes minutes in all.
 
-    So the CPU and CUDA run each in its usual dtype, and in the second tier in a third of the
-    others. The mock runs the same expressions in every dtype.
+    So the CPU and CUDA run each in its usual dtype, and in the exhaustive tier in a third of
+    the others. The mock runs the same expressions in every dtype.
     """
     if config.getoption("--every-dtype"):
         return

@@ -20,16 +20,21 @@ import treadle
 from cuda import stand_in
 from server.harness import listening, tiny_app, write_models
 from treadle import DataType
+from treadle.cli.model_options import DEFAULT_MODEL
+from treadle.models import LanguageModel
 from treadle.ops import PUBLIC
 from treadle.serving import Batcher, Scheduler
 from treadle_testkit import MockBackend, random_quantized
 from treadle_testkit.conformance.placing import place
 from treadle_testkit.conformance.records import RECORDS
+from treadle_testkit.helpers import initialized
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 SERVER_URL = "http://127.0.0.1:8000"
+SLOW = "start_workers", SERVER_URL, DEFAULT_MODEL
+REAL_MODEL_PAGES = "generation", "encoders"
 
 
 def read(page):
@@ -42,8 +47,8 @@ def python_blocks():
         for match in FENCE.finditer(text):
             if match[1] in ("python", "py"):
                 line, code = text.count("\n", 0, match.start(2)), match[2]
-                slow = "start_workers" in code or SERVER_URL in code
-                marks = [pytest.mark.exhaustive] if slow else []
+                slow = page.stem in REAL_MODEL_PAGES or any(each in code for each in SLOW)
+                marks = [pytest.mark.integration] if slow else []
                 source = "\n" * line + code  # So that a traceback has the page's line numbers.
                 yield pytest.param((page, source), id=f"{page.stem}:{line}", marks=marks)
 
@@ -96,6 +101,17 @@ def ops_page(host_backend):
 @pytest.fixture
 def array_api_page(runtime_page):
     return runtime_page
+
+
+@pytest.fixture
+def encoders_page():
+    with initialized(backend := treadle.registry.create("cpu")):
+        yield {"backend": backend}
+
+
+@pytest.fixture
+def generation_page(encoders_page):
+    return encoders_page | {"LanguageModel": LanguageModel}
 
 
 @pytest.fixture
@@ -167,8 +183,8 @@ def block(request):
     if SERVER_URL in source:
         source = source.replace(SERVER_URL, request.getfixturevalue("server_url"))
     tests = {
-        name: request.getfixturevalue(fixture)
-        for name, fixture in re.findall(r"^async def (test_\w+)\((\w+)\)", source, re.MULTILINE)
+        name: [request.getfixturevalue(fixture) for fixture in fixtures.split(", ")]
+        for name, fixtures in re.findall(r"^async def (test_\w+)\((.+)\)", source, re.MULTILINE)
     }
     assert len(tests) == source.count("def test_")
     code = compile(source, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
@@ -183,8 +199,8 @@ async def test_a_block_runs_and_prints_what_it_says(block, capsys):
         await eval(code, scope)
     else:  # It may block, or start an event loop of its own.
         await anyio.to_thread.run_sync(eval, code, scope)
-    for name, fixture in tests.items():
-        await scope[name](fixture)
+    for name, fixtures in tests.items():
+        await scope[name](*fixtures)
     printed = capsys.readouterr().out.splitlines()
     for promised in re.findall(r"^ *print\(.*\)  # ([\[(].*)$", source, re.MULTILINE):
         assert promised in printed

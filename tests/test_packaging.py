@@ -9,7 +9,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parents[1]
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = pytest.mark.integration
 
 
 def resolve(*requirements):

@@ -81,7 +81,7 @@ def test_a_missing_extra_is_one_line_with_its_cure(folder, package):
     assert "pip install '.[models]'" in done.stderr
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_greedy_tokens_match_transformers_in_float32(anyio_backend):

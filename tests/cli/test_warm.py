@@ -135,7 +135,7 @@ def test_another_engine_is_asked_to_prepare_each_op_that_it_has(monkeypatch):
     assert prepared == {"linear", "expert_linear", "exp"}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_what_warm_compiles_serves_the_next_process(tmp_path):
     def compiles(*arguments):
         environment = os.environ | {"TREADLE_CACHE_DIR": str(tmp_path)}
@@ -154,7 +154,7 @@ backend.ops.softmax(backend.factory.normal((70, 900)), axis=0)
     assert not compiles("-c", program)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_after_warm_generate_compiles_nothing(monkeypatch):
     asked, used = set(), set()
     monkeypatch.setattr(library, "fill_cache", lambda variants, _: asked.update(variants))

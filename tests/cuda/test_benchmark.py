@@ -28,6 +28,6 @@ async def test_the_benchmark_prints_its_whole_table(machine, benchmark, capsys):
     assert table.count("PyTorch is not installed") == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_the_benchmark_reports_tests_that_do_not_run(benchmark):
     assert benchmark.run_tests(["tests/cuda/no_such_test.py"]).met is False

@@ -36,12 +36,12 @@ async def answers(batches, quantize=None):
         return [answer for batch in batches for answer in await model.generate(batch, 64)]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_a_padded_batch_matches_transformers():
     assert anyio.run(answers, [PROMPTS]) == ANSWERS
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_a_quantized_answer_owes_nothing_to_its_batch():
     found = anyio.run(answers, [PROMPTS, PROMPTS[:1], PROMPTS[1:]], "q8_0")
     assert found[:2] == found[2:]

@@ -230,7 +230,7 @@ def test_asking_for_cuda_where_there_is_none_gives_the_reason(anyio_backend):
     assert in_a_process(body, anyio_backend, CUDA_VISIBLE_DEVICES="").startswith("cuda: ")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_eight_cold_processes_compile_side_by_side_and_a_warm_one_agrees(tmp_path):
     def compute(*ops):
         body = f"""
@@ -247,7 +247,7 @@ def test_eight_cold_processes_compile_side_by_side_and_a_warm_one_agrees(tmp_pat
     assert cold == compute(*ops) == [6, 2, 8, 2, 2, 4, 16, 0.25]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_kernels_work_with_nowhere_to_cache_them(tmp_path):
     (tmp_path / "file").touch()
     home = str(tmp_path / "file" / "home")

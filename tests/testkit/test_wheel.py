@@ -9,7 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 def test_the_examples_and_the_first_command_work_from_wheels_outside_the_checkout(tmp_path):
     def run(*command, **settings):
         clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}

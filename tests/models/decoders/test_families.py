@@ -57,7 +57,7 @@ def in_its_tier(case):
     """The families share the code that follows sizes, so the first tier checks it on a few."""
     is_resized = case.endswith("with its tensors")
     is_second = is_resized and CASES[case].family not in ("llama", "qwen3_moe", "gpt2")
-    return pytest.param(case, marks=[pytest.mark.exhaustive] if is_second else [])
+    return pytest.param(case, marks=[pytest.mark.integration] if is_second else [])
 
 
 @pytest.mark.parametrize("case", [in_its_tier(case) for case in CHANGED])
@@ -289,7 +289,7 @@ def test_sketches_are_about_as_far_apart_as_their_logits():
         assert 0.5 < distance(sketch(changed), sketch(logits)) / distance(changed, logits) < 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_real_weights_match_transformers(name):
     logits = logits_of(name, recorded()["ids"][name], backend=treadle.registry.create("cpu"))

@@ -111,7 +111,7 @@ class TestInputs:
         assert (vectors.shape, vectors.dtype) == ((0, 64), np.float32)
 
     @on_one_loop
-    @pytest.mark.exhaustive
+    @pytest.mark.integration
     async def test_a_hundred_thousand_texts_come_back_in_order(self, mock_backend, tmp_path):
         small = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
         write_checkpoint(tmp_path, "bert", num_hidden_layers=1, **small)
@@ -337,7 +337,7 @@ async def test_smaller_weights_give_nearly_the_same(mock_backend, tmp_path, fami
 @on_one_loop
 class TestOnTheCpu:
     @pytest.mark.parametrize(
-        "family", ["bert", pytest.param("mpnet", marks=pytest.mark.exhaustive)]
+        "family", ["bert", pytest.param("mpnet", marks=pytest.mark.integration)]
     )
     async def test_a_text_has_the_same_bits_in_any_batch(self, host_backend, tmp_path, family):
         texts = ["", "ab", "cd", "a longer text", "x" * 70, "y" * 70, "z" * 200]

@@ -74,7 +74,7 @@ async def test_each_setting_is_followed(host_backend, tmp_path, name):
     await assert_follows(host_backend, CASES[name].write(tmp_path), name)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 @pytest.mark.parametrize("name", cases.REAL)
 async def test_real_weights_match_sentence_transformers(name):
     task, items = cases.REAL[name]

@@ -135,7 +135,7 @@ def test_what_cannot_be_read_is_refused_by_name(from_folder, files, words):
         from_folder(files)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "ids"),
     [
