@@ -143,6 +143,13 @@ def test_an_error_gives_the_op_the_rule_and_the_shapes(mock_backend):
     )
 
 
+def test_a_tuple_of_floats_is_not_taken_for_the_equal_one_of_integers(mock_backend):
+    x = mock_backend.factory.ones((2, 3))
+    assert mock_backend.ops.tile(x, (1, 2)).shape == (2, 6)
+    with pytest.raises(treadle.ShapeError, match="must hold integers"):
+        mock_backend.ops.tile(x, (1.0, 2.0))
+
+
 def test_ops_bind_their_arguments_as_functions_do(mock_backend):
     x, ops = mock_backend.factory.ones((2, 3)), mock_backend.ops
     assert isinstance(ops, treadle.TensorOps)
