@@ -75,22 +75,39 @@ class Soak:
             await anyio.sleep(self.random.uniform(0, 0.5))
 
     async def ask_bad(self) -> None:
-        answer = await ask(self.http, BAD[self.random.integers(len(BAD))])
-        self.tally["bad, refused" if answer.status in (400, 413) else "wrong"] += 1
+        request = BAD[self.random.integers(len(BAD))]
+        # A full queue turns a request away before it is tokenized, and so before it is found bad.
+        answer = await ask(self.http, request)
+        while answer.status == 429:
+            await anyio.sleep(self.random.uniform(0, 0.5))
+            answer = await ask(self.http, request)
+        if answer.status in (400, 413):
+            self.tally["bad, refused"] += 1
+        else:
+            self.note_wrong(request, answer, "400 or 413")
 
     async def ask_good(self) -> None:
         request = draw_good(self.random)
         answer = await ask(self.http, request)
         if answer.status == 200:
             self.answered.append((request, answer))
+        elif answer.status in (429, 503):
+            self.tally["overloaded" if answer.status == 429 else "out of memory"] += 1
         else:
-            self.tally[{429: "overloaded", 503: "out of memory"}.get(answer.status, "wrong")] += 1
+            self.note_wrong(request, answer, "200")
+
+    def note_wrong(self, request: Request, answer: Answer, expected: object) -> None:
+        self.tally["wrong"] += 1
+        print(f"Wrong: {request.body:.200}\n  got {answer!s:.600}\n  not {expected!s:.600}")
 
     async def compare_with_idle(self) -> None:
         for at, (request, answer) in enumerate(self.answered):
             with anyio.fail_after(PATIENCE):
                 alone = await ask(self.http, uncached(request, salt=str(at)))
-            self.tally["right" if alone == answer else "wrong"] += 1
+            if alone == answer:
+                self.tally["right"] += 1
+            else:
+                self.note_wrong(request, answer, alone)
 
     async def holdings(self) -> tuple[int, int]:
         """The memory and pages in use, once nothing is running."""

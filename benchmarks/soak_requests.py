@@ -8,7 +8,7 @@ import numpy as np
 
 CHAT, EMBED = "/v1/chat/completions", "/v1/embeddings"
 WORDS = "looms", "rivers", "bread", "chess", "comets", "glass", "bees", "maps", "and", "the", "of"
-MOST_PROMPT_WORDS, MOST_REPLY_TOKENS = 200, 96
+MOST_PROMPT_WORDS, MOST_REPLY_TOKENS, GROWTH_TOKENS = 200, 32, 64
 MOST_TEXTS, MOST_TEXT_WORDS = 32, 120
 PREFIXES = [" ".join(np.random.default_rng(words).choice(WORDS, words)) for words in (30, 60, 100)]
 SCHEMA = {"type": "object", "properties": {"topic": {"type": "string"}}, "required": ["topic"]}
@@ -70,13 +70,13 @@ def draw_good(random: np.random.Generator) -> Request:
         texts = [text(MOST_TEXT_WORDS) for _ in range(size(MOST_TEXTS))]
         return _embed(texts, encoding_format=random.choice(["float", "base64"]))
     prefix = random.choice(PREFIXES) if random.random() < 0.5 else ""
-    # A reply that ignores its end grows to its limit, which is what makes the pages run out.
-    kind = random.choice(["schema", "endless", "plain"], p=[0.1, 0.6, 0.3])
+    # Short prompts whose replies grow long are what makes running replies run out of pages.
+    grows = random.random() < 0.4
     return _chat(
-        f"{prefix}\nTell me about {text(MOST_PROMPT_WORDS)}.",
-        response_format=_shaped(SCHEMA) if kind == "schema" else None,
-        ignore_eos=bool(kind == "endless"),
-        max_tokens=size(MOST_REPLY_TOKENS),
+        f"{prefix}\nTell me about {text(8 if grows else MOST_PROMPT_WORDS)}.",
+        response_format=_shaped(SCHEMA) if not grows and random.random() < 0.2 else None,
+        ignore_eos=grows,
+        max_tokens=size(MOST_REPLY_TOKENS) + GROWTH_TOKENS * grows,
         seed=int(random.integers(1 << 31)),
         stream=random.random() < 0.5,
     )
