@@ -1,5 +1,6 @@
 """`treadle generate`. The tests of the real model download it at their first run (270 MB)."""
 
+import io
 import json
 import subprocess
 import sys
@@ -44,6 +45,13 @@ def test_only_the_answer_goes_to_stdout(generate):
 def test_a_reply_cannot_steer_a_terminal(generate, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     assert generate("a\x1b[2J\tb\n</s>").out == "a\\x1b[2J\tb\n\n"
+
+
+def test_what_the_outputs_encoding_lacks_is_escaped(generate, monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), "cp1252", newline="\n")
+    monkeypatch.setattr(sys, "stdout", output)
+    generate("é日</s>")
+    assert output.buffer.getvalue() == b"\xe9\\u65e5\n"
 
 
 def test_a_reply_ends_at_max_tokens(generate):

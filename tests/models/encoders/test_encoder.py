@@ -83,6 +83,7 @@ class TestInputs:
         [
             ("text", InvalidArgumentError, "a list of texts"),
             (None, InvalidArgumentError, "a list of texts"),
+            ({"text": "a"}, InvalidArgumentError, "a list of texts"),
             (["a", None], InvalidArgumentError, "input 1 must be a text"),
             ([b"a"], InvalidArgumentError, "input 0 must be a text"),
             ([("a",)], InvalidArgumentError, "input 0 must be a text"),

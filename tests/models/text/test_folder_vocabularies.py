@@ -76,6 +76,17 @@ def test_end_tokens_are_gathered_from_every_file(from_folder):
     assert from_folder(GPT2 | files).stop_ids == {3, 4, 5}
 
 
+@pytest.mark.parametrize(("stated", "ids"), [(-1, {4}), ([-1, 3], {3, 4})])
+def test_a_negative_end_token_stands_for_none(from_folder, stated, ids):
+    assert from_folder(GPT2 | {"generation_config.json": {"eos_token_id": stated}}).stop_ids == ids
+
+
+@pytest.mark.parametrize("stated", ["</s>", 2.5, True, [3, None], [[3]]])
+def test_an_end_token_that_is_no_id_is_refused_by_name(from_folder, stated):
+    with pytest.raises(ModelError, match=r"eos_token_id in generation_config\.json"):
+        from_folder(GPT2 | {"generation_config.json": {"eos_token_id": stated}})
+
+
 def test_a_byte_order_mark_and_crlf_change_nothing(from_folder):
     saving = {"encoding": "utf-8-sig", "newline": "\r\n"}
     gpt2 = from_folder(GPT2 | {"chat_template.jinja": "a\na a\n"}, **saving)

@@ -172,7 +172,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
         tokens. An item longer than `max_length` is an error, unless `truncate` is true.
         """
         reader, chosen = self._loaded.reader, self._loaded.reader.choose_prompt(prompt_name, prompt)
-        if isinstance(items, str | bytes | Tokens) or not isinstance(items, Iterable):
+        if isinstance(items, str | bytes | Mapping | Tokens) or not isinstance(items, Iterable):
             raise InvalidArgumentError(
                 f"Encoder: got one {type(items).__name__}. Give a list of texts, even for one"
             )

@@ -228,11 +228,27 @@ def _templates(source: Source, settings: Settings) -> dict[str, str]:
 def _stop_ids(
     source: Source, config: Settings, pipeline: Tokenizer, named: Mapping[str, str]
 ) -> frozenset[int]:
-    """Each file may name end tokens that the others leave out."""
-    places = _object(source, "generation_config.json"), config, config.get("text_config") or {}
-    stated = (place["eos_token_id"] for place in places if place.get("eos_token_id") is not None)
-    ids: int | list[int] = next(stated, [])
+    """The tokenizer may have end tokens that the settings leave out."""
     spellings = {*TURN_ENDS, named.get("eos_token")}
     added = pipeline.get_added_tokens_decoder()
     spelled = [at for at, token in added.items() if token.content in spellings]
-    return frozenset([*(ids if isinstance(ids, list) else [ids]), *spelled])
+    return frozenset([*_stated_ends(source, config), *spelled])
+
+
+def _stated_ends(source: Source, config: Settings) -> list[int]:
+    """The first `eos_token_id` that is set. Some checkpoints write -1 for none."""
+    places = {
+        "generation_config.json": _object(source, "generation_config.json"),
+        "config.json": config,
+        "the text_config of config.json": config.get("text_config") or {},
+    }
+    for place, settings in places.items():
+        if (stated := settings.get("eos_token_id")) is None:
+            continue
+        ids = stated if isinstance(stated, list) else [stated]
+        if any(type(token) is not int for token in ids):
+            raise ModelError(
+                f"eos_token_id in {place} is {stated!r}. Make it a token id, or a list of them"
+            )
+        return [token for token in ids if token >= 0]
+    return []
