@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import treadle
@@ -28,8 +29,10 @@ def generate(mock_cuda, folder, capsys):
 
     def run(reply, *flags):
         ids = Tokenizer.read(locate(folder)).encode(reply)
-        for nth, token in enumerate(ids, 1):
-            mock_cuda.script.returns("sample", token, nth=nth)
+        # By place in the reply, and not by call, since entering a model draws too.
+        mock_cuda.script.computes(
+            "sample", lambda positions, **_: np.take(ids or [0], positions, mode="clip")
+        )
         main(["generate", "Hi", "--model", str(folder), "--backend", "cuda", *flags])
         return capsys.readouterr()
 
