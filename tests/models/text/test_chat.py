@@ -115,6 +115,10 @@ def test_null_content_and_null_keys_are_as_if_absent(of_bytes):
         ("{{ m.content }}{{ m.tool_calls[0].function.arguments.values() | join }}", "Köln"),
         ("{{ '' + m.tool_calls[0].function.arguments }}", '{"at": "Köln"}'),
         ("{{ m.tool_calls[0].function.arguments if m.content is none }}", "{'at': 'Köln'}"),
+        (
+            "{{ m.content | length }}{{ m.tool_calls[0].function.arguments.values() | join }}",
+            "0Köln",
+        ),
         ("{{ m.content }}", '{"name": "f", "arguments": {"at": "Köln"}}'),
     ],
 )
@@ -122,6 +126,56 @@ def test_an_earlier_tool_call_is_rendered_by_any_template(of_bytes, body, expect
     tokenizer = of_bytes("{% for m in messages if m.role == 'assistant' %}" + body + "{% endfor %}")
     message = {"role": "assistant", "content": None, "tool_calls": [CALL]}
     assert rendered(tokenizer, [message]) == expected
+
+
+CITIES = "{% for c in m.tool_calls %}({{ c.function.arguments.city }}){% endfor %}"
+REFUSE = "{{ raise_exception('no') }}"
+AS_TEXT = 'Hm\n{"name": "f", "arguments": {"city": "A"}}\n{"name": "f", "arguments": {"city": "B"}}'
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{{ m.content if m.content | length }}" + CITIES, "Go|Hm(A)(B)|b|a|"),
+        ("{{ '' + m.content }}" + CITIES, "Go|Hm(A)(B)|b|a|"),
+        (
+            "{{ m.content or '' }}{% if m.content is none %}" + CITIES + "{% endif %}",
+            "Go|Hm|(A)(B)|b|a|",
+        ),
+        (
+            "{% if m.tool_calls | length > 1 %}" + REFUSE + "{% endif %}{{ m.content }}" + CITIES,
+            "Go|(B)|b|Hm(A)|a|",
+        ),
+        (
+            "{{ m.content }}{{ m.tool_calls[0].function.arguments.city if m.tool_calls }}",
+            "Go|B|b|HmA|a|",
+        ),
+        (
+            "{% if m.role == 'tool' and m.tool_call_id | length != 9 %}" + REFUSE + "{% endif %}"
+            "{{ m.content }}" + CITIES,
+            "Go|Hm(A)(B)|b|a|",
+        ),
+        ("{{ m.content if m.role != 'tool' }}", f"Go|{AS_TEXT}|b\na|"),
+        (
+            "{% if (m.role == 'user') != (loop.index is odd) %}" + REFUSE + "{% endif %}"
+            "{{ m.content }}",
+            f"Go|{AS_TEXT}|b\na|",
+        ),
+    ],
+)
+def test_no_template_loses_a_call_or_its_result(of_bytes, body, expected):
+    calls = [
+        {"id": f"call_{city}", "function": {"name": "f", "arguments": json.dumps({"city": city})}}
+        for city in "AB"
+    ]
+    chat = [
+        *user("Go"),
+        {"role": "assistant", "content": "Hm", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "call_B", "content": "b"},
+        {"role": "tool", "tool_call_id": "call_A", "content": "a"},
+    ]
+    tokenizer = of_bytes("{% for m in messages %}" + body + "|{% endfor %}")
+    assert rendered(tokenizer, chat) == expected
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from typing import Any
 
 from treadle import InvalidArgumentError
 from treadle.models.text.template import ChatTemplate
-from treadle.models.text.tool_calls import with_tool_calls
+from treadle.models.text.tool_calls import fit_tool_turns, parse_calls
 
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 
@@ -13,17 +13,18 @@ _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 def prepare(messages: Sequence[Mapping[str, Any]], template: ChatTemplate) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidArgumentError("a chat must be a list of one or more messages")
-    return [_message(each, f"message {at}", template) for at, each in enumerate(messages)]
+    chat = [_message(each, f"message {at}") for at, each in enumerate(messages)]
+    return fit_tool_turns(chat, template)
 
 
-def _message(given: object, where: str, template: ChatTemplate) -> dict[str, Any]:
+def _message(given: object, where: str) -> dict[str, Any]:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InvalidArgumentError(f"{where} must be a dict with a role, which is a str")
     # Templates ask whether a key is there, and clients send null for one that is not.
     message = {key: value for key, value in given.items() if value is not None}
     message["content"] = _text(message.get("content", ""), where)
     if calls := message.pop("tool_calls", None):
-        message = with_tool_calls(message, calls, where, template)
+        message["tool_calls"] = parse_calls(calls, where)
     if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
         message.setdefault("thinking", reasoning[0])
         message["reasoning_content"] = reasoning[0]
