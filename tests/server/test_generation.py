@@ -186,6 +186,21 @@ async def test_fields_that_change_nothing_are_accepted(http):
     assert others == [plain] * 3
 
 
+async def test_an_earlier_reply_means_the_same_in_each_form_that_clients_send(http):
+    async def answer(**reply):
+        messages = [*CHAT["messages"], {"role": "assistant", **reply}, *CHAT["messages"]]
+        body = CHAT | {"messages": messages, "max_tokens": 2}
+        response = await http.post(CHAT_PATH, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()["usage"]["prompt_tokens"]
+
+    expected = await answer(content="No.")
+    block = {"type": "text", "text": "No.", "id": "lc_1", "index": 0, "annotations": []}
+    for part in "No.", block, {"type": "refusal", "refusal": "No."}:
+        assert await answer(content=[part]) == expected
+    assert await answer(content=None, refusal="No.") == expected
+
+
 async def test_every_part_of_a_chat_reaches_the_template_as_text(client, llm):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
     messages = [

@@ -28,6 +28,11 @@ def saying(content):
     return chat(messages=[{"role": "user", "content": content}])
 
 
+def calling(*arguments):
+    calls = [{"function": {"name": "f", "arguments": each}} for each in arguments]
+    return chat(messages=[{"role": "assistant", "tool_calls": calls}])
+
+
 def shaped(schema):
     return chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}})
 
@@ -67,6 +72,7 @@ BAD = [
     (400, "best_of", *to("completions", prompt="a", best_of=2)),
     (400, "input", *to("embeddings", input=[])),
     (400, "dimensions", *to("embeddings", input="a", dimensions=8)),
+    (400, "another tokenizer", *to("embeddings", input=[[64, 65, 66]])),
     (400, "documents", *to("rerank", query="a")),
     (400, "does not generate text", *chat(model="ranker")),
     (400, "does not rerank", *to("rerank", model="org/embedder", query="a", documents=["b"])),
@@ -79,6 +85,8 @@ BAD = [
     (400, "300,000 JSON values", CHAT_PATH, '{"messages":[' + "0," * 500_000 + "0]}"),
     (400, "100,000 lists", *chat(metadata=[[]] * 100_000)),
     (400, "100,000 lists", *chat(metadata=dict.fromkeys(range(100_000)))),
+    (400, "100,000 lists", *calling(*[json.dumps([[]] * 60_000)] * 2)),
+    (400, "context of 1024", *calling("1" * 5000)),
     (400, "4096", *chat(messages=CHAT["messages"] * 4097)),
     (400, "128", *chat(n=129)),
     (400, "128", *to("completions", prompt=["a"] * 65, n=2)),

@@ -14,7 +14,7 @@ from treadle.server.fields import OR_STRING, Items, bad_field
 from treadle.server.generating import Answer, Labels
 from treadle.server.logprobs import LogprobWriter
 from treadle.server.messages import Message, NamedTool, Tool
-from treadle.server.reading import read_body
+from treadle.server.reading import check_structure, read_body
 from treadle.server.sampling import SamplingRequest
 from treadle.server.service import Served
 
@@ -53,6 +53,13 @@ class ChatRequest(SamplingRequest):
     def _alternatives_need_logprobs(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise bad_field("top_logprobs", "this needs logprobs to be true")
+        return self
+
+    @model_validator(mode="after")
+    def _arguments_are_within_limits(self) -> Self:
+        """They are strings in the body, but are parsed for the template."""
+        texts = (text for message in self.messages for text in message.call_arguments())
+        check_structure(map(str.encode, texts), "the JSON in the tool calls' arguments")
         return self
 
     def options(self) -> GenerationOptions:

@@ -1,6 +1,7 @@
 """`/v1/embeddings`."""
 
 import base64
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from pydantic import Field
 from pydantic_core import to_json
 
+from treadle import InvalidArgumentError
+from treadle.models import Encoder
 from treadle.server import limits
 from treadle.server.errors import Refusal
 from treadle.server.fields import ONE_OR_MANY, Items, ModelRequest, TextOrIds
@@ -37,6 +40,7 @@ async def embed(request: Request, service: Served) -> Response:
     if body.dimensions not in (None, encoder.dimensions):
         message = f"dimensions: this model's vectors have {encoder.dimensions}. Leave it out"
         raise Refusal(400, message, "dimensions")
+    await _check_ids(body.input, encoder)
     with service.metrics.counting_errors(), service.metrics.running():
         inputs = await encoder.tokenize(
             body.input, truncate=body.truncate, prompt_name=body.prompt_name
@@ -47,6 +51,28 @@ async def embed(request: Request, service: Served) -> Response:
     usage = {"prompt_tokens": count, "total_tokens": count}
     content = b'{"object":"list","model":%b,"usage":%b,"data":[%b]}'
     return Response(content % (to_json(name), to_json(usage), data), media_type="application/json")
+
+
+async def _check_ids(inputs: Sequence[str | list[int]], encoder: Encoder) -> None:
+    """Some clients send the ids of OpenAI's tokenizer, which would give a meaningless vector."""
+    if all(isinstance(each, str) for each in inputs):
+        return
+    try:
+        (empty,) = await encoder.tokenize([""], prompt="")
+    except InvalidArgumentError:  # This model has no special tokens to know its ids by.
+        return
+    special = empty.ids.tolist()
+    for at, ids in enumerate(inputs):
+        if not ids or isinstance(ids, str):
+            continue
+        if ids[0] != special[0] and ids[-1] != special[-1]:
+            raise Refusal(
+                400,
+                f"input {at} lacks the ids {special} that this model's tokenizer puts around a "
+                "text, so it may be another tokenizer's. Send text: in LangChain, set "
+                "check_embedding_ctx_length=False",
+                "input",
+            )
 
 
 def _data(vectors: NDArray[np.float32], encoding: str) -> bytes:

@@ -1,5 +1,6 @@
 """A chat request's messages, tools and response format."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -10,23 +11,40 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 
 class TextPart(Fields):
-    inert = frozenset({"prompt_cache_breakpoint", "cache_control"})
+    inert = frozenset({"prompt_cache_breakpoint", "cache_control", "id", "index", "annotations"})
 
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _other_forms_of_text(cls, given: Any) -> Any:
+        match given:
+            case str(text) | {"type": "refusal", "refusal": str(text)}:
+                return {"type": "text", "text": text}
+        return given
 
 
 class Message(Fields):
     """Clients send earlier replies back whole. Their other fields are for the template to read."""
 
     model_config = ConfigDict(extra="allow")
-    neutral: ClassVar[dict[str, Any]] = {"function_call": None, "audio": None, "refusal": None}
+    neutral: ClassVar[dict[str, Any]] = {"function_call": None, "audio": None}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Items[TextPart], OR_STRING] | None = None
+    refusal: str | None = None
+
+    def call_arguments(self) -> Iterator[str]:
+        """The JSON texts in its tool calls."""
+        calls = (self.model_extra or {}).get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(text)}} | {"arguments": str(text)}:
+                    yield text
 
     def plain(self) -> dict[str, Any]:
-        content: Any = self.content
+        content: Any = self.content or self.refusal
         if isinstance(content, list):
             content = [{"type": "text", "text": part.text} for part in content]
         role = "system" if self.role == "developer" else self.role
@@ -41,6 +59,8 @@ class Function(Fields):
 
 
 class Tool(Fields):
+    inert = frozenset({"cache_control"})
+
     type: Literal["function"]
     function: Function
 

@@ -1,6 +1,7 @@
 """A request's body, from bytes to checked fields, at a cost that no body can make large."""
 
 from codecs import BOM_UTF8
+from collections.abc import Iterable
 from typing import TypeVar
 
 from anyio.to_thread import run_sync
@@ -39,7 +40,7 @@ def _check_size(nbytes: int) -> None:
 
 
 def _parse(data: bytes, kind: type[Body]) -> Body:
-    _check_structure(data)
+    check_structure([data], "the body")
     try:
         fields = from_json(data.removeprefix(BOM_UTF8))
     except ValueError as error:
@@ -54,18 +55,25 @@ def _parse(data: bytes, kind: type[Body]) -> Body:
         raise Refusal(400, f"{param or 'the body'}: {reason}", param) from None
 
 
-def _check_structure(data: bytes) -> None:
+def check_structure(documents: Iterable[bytes], what: str) -> None:
     """Count values before parsing them, since a parser keeps every other thread waiting."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    values = unescaped.count(b'"') // 4  # No value has more quotes than its own and its key's.
-    structure = 0
-    if values <= limits.JSON_VALUES:
-        outside_strings = b"".join(unescaped.split(b'"')[::2])
-        structure = sum(map(outside_strings.count, (b"[", b"{", b":")))
-        values = outside_strings.count(b",") + 1
+    counts = [_count(data) for data in documents]
+    values = sum(each for each, _ in counts)
+    structure = sum(each for _, each in counts)
     if values > limits.JSON_VALUES or structure > limits.JSON_STRUCTURE:
         raise Refusal(
             400,
-            f"the body is over the limit of {limits.JSON_VALUES:,} JSON values, "
+            f"{what} is over the limit of {limits.JSON_VALUES:,} JSON values, "
             f"or of {limits.JSON_STRUCTURE:,} lists, objects and keys",
         )
+
+
+def _count(data: bytes) -> tuple[int, int]:
+    """Its values, and its lists, objects and keys. Past the limit, only a lower bound."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    values = unescaped.count(b'"') // 4  # No value has more quotes than its own and its key's.
+    if values > limits.JSON_VALUES:
+        return values, 0
+    outside_strings = b"".join(unescaped.split(b'"')[::2])
+    structure = sum(map(outside_strings.count, (b"[", b"{", b":")))
+    return outside_strings.count(b",") + 1, structure
