@@ -12,7 +12,7 @@ from treadle.cli.text import write
 from treadle.models import LanguageModel, requirements
 
 
-async def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+async def main(source: str) -> None:
     backend = await treadle.registry.select(await requirements(source, quantize="q8_0"))
     async with backend, LanguageModel(backend, source, quantize="q8_0") as llm:
         messages: list[dict[str, str]] = []
@@ -27,4 +27,4 @@ async def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
 
 if __name__ == "__main__":
-    anyio.run(main, *sys.argv[1:2])
+    anyio.run(main, sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -20,7 +20,17 @@ import treadle
 from treadle import ComputeBackend, DataType
 from treadle.cli.text import write
 from treadle.models import Decoder, Piece, Prompt, Tokenizer, locate, read_checkpoint
-from treadle.models.generation import PAGE_SIZE, Capacity, Draws, Engine, Runner, Share, Step, pack
+from treadle.models.generation import (
+    PAGE_SIZE,
+    Capacity,
+    Draws,
+    Engine,
+    Runner,
+    Share,
+    Step,
+    pack,
+    read_defaults,
+)
 from treadle.serving import Scheduler, kept
 from treadle.serving.cluster import WorkerSpec, start_workers
 
@@ -124,9 +134,10 @@ async def pipeline(
         parts.append(Part(source, quantize, range(start, stop), weights, pages))
     specs = [WorkerSpec(options={"memory_limit": memory_limit}, setup=part.load) for part in parts]
     capacity = Capacity(min(context, sizes.context), pages, slots)
+    defaults = read_defaults(checkpoint.source)
     async with start_workers(specs, address) as workers, Scheduler(workers) as scheduler:
         model = Pipeline(scheduler, parts)
-        async with Engine(model.step, tokenizer, sizes, capacity) as model.engine:
+        async with Engine(model.step, tokenizer, sizes, capacity, defaults) as model.engine:
             yield model
 
 

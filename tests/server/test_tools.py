@@ -101,7 +101,7 @@ async def tokenizer(request, tmp_path):
 
 
 def planned(tokenizer, **options):
-    return plan_tools(tokenizer, Options.parse(options))
+    return plan_tools(tokenizer, Options.parse(options, {}))
 
 
 def written(tokenizer, tool_use, ids):

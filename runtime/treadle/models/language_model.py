@@ -29,6 +29,7 @@ from treadle.models.generation.capacity import (
     default_pages,
     page_nbytes,
 )
+from treadle.models.generation.defaults import read_defaults
 from treadle.models.generation.engine import Engine, Prompt, TokenIds, checked_ids
 from treadle.models.generation.local import LocalEngine
 from treadle.models.generation.options import GenerationOptions
@@ -140,6 +141,8 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         checkpoint: Checkpoint[Decoder] = await in_thread(self._read)
         self.name, self._decoder = checkpoint.source.name, checkpoint.network
         check_context(self._context, self._decoder)
+        defaults = await in_thread(read_defaults, checkpoint.source)
+        defaults["speculate"] = self._speculate
         self._cache_dtype = cache_dtype(checkpoint, self.backend.is_accelerated)
         self._scoring = anyio.Lock()
         async with AsyncExitStack() as stack:
@@ -148,7 +151,7 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             runners = stack.enter_context(ExitStack())
             runner = await self.backend.run(self._start_runner, runners, tokenizer, capacity)
             sizes = self._decoder.sizes
-            engine = LocalEngine(self.backend, runner, tokenizer, sizes, capacity, self._speculate)
+            engine = LocalEngine(self.backend, runner, tokenizer, sizes, capacity, defaults)
             self._entered = await stack.enter_async_context(engine)
             try:
                 yield self

@@ -8,6 +8,7 @@ from treadle.models.decoder import Decoder
 from treadle.models.encoding.passes import PASS_TOKENS
 from treadle.models.encoding.pipeline import Pipeline, is_encoder
 from treadle.models.generation.capacity import USUAL_LENGTH, cache_dtype, check_context, page_nbytes
+from treadle.models.generation.defaults import read_defaults
 from treadle.models.generation.pages import pages_for
 from treadle.models.generation.scheduler import PROMPT_CHUNK
 from treadle.models.source import Source, locate
@@ -45,6 +46,7 @@ async def requirements(
 def _for_decoder(checkpoint: Checkpoint[Decoder], context: int | None) -> BackendRequirements:
     decoder = checkpoint.network
     check_context(context, decoder)
+    read_defaults(checkpoint.source)
     tokens = context or min(decoder.sizes.context, USUAL_LENGTH)
     # The CPU's cache is never the smaller one, and a GPU's has a type that the weights have.
     cached_as = cache_dtype(checkpoint, accelerated=False)

@@ -26,7 +26,7 @@ class SamplingRequest(ModelRequest):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1, ge=0, le=2)
-    top_p: float = Field(1, ge=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: Annotated[Items[StopString], ONE_OR_MANY] = Field([], max_length=limits.STOP_STRINGS)
     frequency_penalty: float = Field(0, ge=-2, le=2)
@@ -34,9 +34,9 @@ class SamplingRequest(ModelRequest):
     response_format: ResponseFormat = ResponseFormat(type="text")
 
     # These are not OpenAI's. Other servers have them under the same names.
-    top_k: int = Field(0, ge=-1, lt=2**31)
-    min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float = Field(1, gt=0)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=limits.NAME_CHARACTERS)
 
@@ -50,7 +50,7 @@ class SamplingRequest(ModelRequest):
             "frequency_penalty": self.frequency_penalty,
             "presence_penalty": self.presence_penalty,
             "schema": self.response_format.enforced(),
-            "top_k": max(self.top_k, 0),  # Some clients say -1 for no limit.
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # Some clients say -1 for no limit.
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
             "ignore_eos": self.ignore_eos,

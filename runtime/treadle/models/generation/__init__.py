@@ -1,6 +1,7 @@
 """The generation engine. `LanguageModel` is an `Engine` whose steps one `Runner` computes."""
 
 from treadle.models.generation.capacity import Capacity
+from treadle.models.generation.defaults import read_defaults
 from treadle.models.generation.engine import Engine, Prompt
 from treadle.models.generation.options import GenerationOptions
 from treadle.models.generation.pages import PAGE_SIZE
@@ -27,4 +28,5 @@ __all__ = [
     "ToolCall",
     "Usage",
     "pack",
+    "read_defaults",
 ]

@@ -34,6 +34,7 @@ class Engine(anyio.AsyncContextManagerMixin):
 
     `run_step(shares)` does the tensor work, as in `runner.draw(pack(shares))` off the event loop.
     It must be safe to repeat, and must not write to the caches after it has returned or raised.
+    `defaults` stand for the options that a request does not give.
     """
 
     def __init__(
@@ -42,10 +43,10 @@ class Engine(anyio.AsyncContextManagerMixin):
         tokenizer: Tokenizer,
         sizes: Sizes,
         capacity: Capacity,
-        speculate: bool = True,
+        defaults: GenerationOptions | None = None,
     ) -> None:
         self.tokenizer, self.capacity = tokenizer, capacity
-        self._run_step, self._sizes, self._speculate = run_step, sizes, speculate
+        self._run_step, self._sizes, self._defaults = run_step, sizes, defaults or {}
         self._roster = Roster(StepScheduler(capacity, sizes.rescaled_after))
         self._grammars = Grammars(tokenizer, min(tokenizer.size, sizes.vocabulary))
         self._arrival: anyio.Event | None = None
@@ -94,7 +95,7 @@ class Engine(anyio.AsyncContextManagerMixin):
     # Requests. These run in a thread.
 
     def _prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[Generation, Writer]:
-        options = Options.parse(given)
+        options = Options.parse(given, self._defaults)
         tool_use = plan_tools(self.tokenizer, options)
         ids = checked_ids(self._encode(prompt, tool_use), self._sizes.vocabulary)
         generation = Generation(ids, self._limit(len(ids), options.max_tokens), options)
@@ -107,7 +108,7 @@ class Engine(anyio.AsyncContextManagerMixin):
                     "generate: a schema or a forced tool ends the reply, so leave out ignore_eos"
                 )
             generation.grammar = self._grammars.compile(grammar)
-        if given.get("speculate") or (self._speculate and options.speculate):
+        if options.speculate:
             generation.guesser = Guesser(ids)
         stop_ids = () if options.ignore_eos else self.tokenizer.stop_ids
         markers, parser = (tool_use.markers, tool_use.parser) if tool_use else ((), None)

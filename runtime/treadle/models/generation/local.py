@@ -8,6 +8,7 @@ from treadle import ComputeBackend
 from treadle.models.decoder import Sizes
 from treadle.models.generation.capacity import Capacity
 from treadle.models.generation.engine import Engine
+from treadle.models.generation.options import GenerationOptions
 from treadle.models.generation.runner import Runner
 from treadle.models.generation.scheduler import Share
 from treadle.models.generation.step import Draws, pack
@@ -31,9 +32,9 @@ class LocalEngine(Engine):
         tokenizer: Tokenizer,
         sizes: Sizes,
         capacity: Capacity,
-        speculate: bool = True,
+        defaults: GenerationOptions,
     ) -> None:
-        super().__init__(self._run_one, tokenizer, sizes, capacity, speculate)
+        super().__init__(self._run_one, tokenizer, sizes, capacity, defaults)
         self._backend, self._runner = backend, runner
 
     async def _run_one(self, shares: Sequence[Share]) -> Draws:

@@ -64,10 +64,11 @@ class Options:
     speculate: bool = True
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
+    def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> Self:
         for name, value in given.items():
             _check(name, value)
-        values = {name: value for name, value in given.items() if value is not None}
+        stated = *defaults.items(), *given.items()
+        values = {name: value for name, value in stated if value is not None}
         stop = values.get("stop", ())
         values["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
         if "seed" in values:  # A draw takes its seed modulo 2**64, and tensors hold it as int64.
