@@ -437,3 +437,12 @@ async def test_templates_and_tokenizing_stay_off_the_loop(llm, monkeypatch):
     await llm.generate(HELLO, max_tokens=1)
     assert threads
     assert threading.current_thread() not in threads
+
+
+async def test_an_error_that_is_kept_does_not_keep_the_model(mock_backend, folder):
+    async with LanguageModel(mock_backend, folder) as llm:
+        script_reply(mock_backend, llm, [10**6])
+        with pytest.raises(treadle.OutOfRangeError) as kept:
+            await llm.generate("Hi", max_tokens=4)
+    assert kept.value.__traceback__
+    assert mock_backend.memory.info().used == 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
@@ -132,13 +133,7 @@ class Engine(ABC):
 
     def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
         """Join launches that follow each other in a graph, and whose addresses never change."""
-
-        def replay(job: Job) -> None:
-            for launch in launches:
-                job.checkpoint()
-                launch.program.run(launch.operands, job)
-
-        return replay
+        return partial(_run_in_turn, launches)  # A closure would live on in an error's traceback.
 
     def memory(self) -> tuple[int, int]:
         """The device's total and free bytes."""
@@ -189,3 +184,9 @@ class Engine(ABC):
     def export_dlpack(self, tensor: Tensor, **options: Any) -> Any:
         """Only for devices other than the CPU."""
         raise DeviceError(f"__dlpack__: {self.name} cannot export. Copy with to_numpy()")
+
+
+def _run_in_turn(launches: Sequence[Launch], job: Job) -> None:
+    for launch in launches:
+        job.checkpoint()
+        launch.program.run(launch.operands, job)

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from traceback import clear_frames
 from typing import Any, Self, TypeAlias, Unpack
 
 import anyio
@@ -151,6 +152,7 @@ class Engine(anyio.AsyncContextManagerMixin):
             self._roster.announce()
 
         def fail(share: Share, error: Exception) -> None:
+            clear_frames(error.__traceback__)  # Or whoever keeps the error keeps the whole model.
             self._roster.fail(share.generation, error)
 
         while shares := self._roster.plan():
