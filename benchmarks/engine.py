@@ -9,6 +9,8 @@ from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
+import numpy as np
+
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.models import model_file
 from benchmarks.peers import Served, cpu_backend, served
@@ -46,7 +48,7 @@ def _lookup_rate(setting: Setting, prompt: str, drafts: int) -> float:
     """Tokens a second from llama.cpp's own lookup decoding."""
     path, threads = model_file("SmolLM2-360M", "Q8_0"), str(setting.threads)
     command = ["llama-lookup", "-m", str(path), "-t", threads, "-n", str(REPLY), "-p", prompt]
-    command += ["--temp", "0", "--ignore-eos", "--no-escape", "--spec-draft-n-max", str(drafts)]
+    command += ["--temp", "0", "--no-escape", "--spec-draft-n-max", str(drafts)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True)
     return float(re.findall(r"decoded .* speed: +([\d.]+)", done.stdout + done.stderr)[-1])
 
@@ -55,13 +57,14 @@ def _speculation(
     llm: Served, setting: Setting, job: str, prompts: list[list[int]], target: str
 ) -> Iterator[Row]:
     def decode(speculate: bool) -> list[Any]:
-        return [
-            llm.generate(ids, REPLY, cached=True, speculate=speculate).tokens for ids in prompts
-        ]
+        # Past its end a reply tends to loop, which would flatter speculation.
+        options = {"cached": True, "ignore_eos": False, "speculate": speculate}
+        return [llm.generate(ids, REPLY, **options).tokens for ids in prompts]
 
-    check(job, decode(True), decode(False), 0)
+    tokens = np.concatenate(decode(False))
+    check(job, np.concatenate(decode(True)), tokens, 0)
     contenders = {OURS: partial(decode, True), "no speculation": partial(decode, False)}
-    yield Row(job, race(contenders, setting.rounds), tokens=REPLY * len(prompts), target=target)
+    yield Row(job, race(contenders, setting.rounds), tokens=len(tokens), target=target)
     if shutil.which("llama-lookup"):
         texts = [llm.model.tokenizer.decode(ids, keep_control=True) for ids in prompts]
         for name, drafts in ("with lookup decoding", 8), ("without", 0):

@@ -112,6 +112,7 @@ def test_a_function_that_is_defined_again_is_compiled_again():
 
 
 PLANNING_ONLY = (
+    "treadle.core.collector",
     *("treadle.backend", "treadle.engine", "treadle.graph", "treadle.tensors"),
     *("treadle.core.jobs", "treadle.core.layout", "treadle.core.options", "treadle.core.process"),
     *("treadle.quant.rewiring", "treadle.warming"),

@@ -15,6 +15,8 @@ GRAPH_SIZES = 1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256
 """The decoding steps that get a graph. Those between are padded."""
 _LONE_SIZES = 1, 4, 12, GUESSING_STEP
 """Fewer for one sequence and its guesses, since each capture pauses it."""
+_PROMPT_SIZES = range(24, 129, 8)
+"""A lone prompt's short step is padded to one of these. Eagerly, Python would be a third of it."""
 _NARROWEST_TABLE = 32
 """In pages. Each wider block table is four times the one before."""
 
@@ -31,9 +33,9 @@ class Shape(NamedTuple):
 
     @property
     def recurs(self) -> bool:
-        """Whether it is worth a graph. The odd ends of prompts have too many sizes."""
-        is_whole_chunk = (self.tokens, self.table_rows) == (PROMPT_CHUNK, 1)
-        return is_whole_chunk or self.tokens == self.draws <= GRAPH_SIZES[-1]
+        """Whether it is worth a graph. Other steps with prompts have too many sizes."""
+        is_usual_prompt = self.table_rows == 1 and self.tokens in (*_PROMPT_SIZES, PROMPT_CHUNK)
+        return is_usual_prompt or self.tokens == self.draws <= GRAPH_SIZES[-1]
 
 
 class Extras(NamedTuple):
@@ -96,11 +98,9 @@ def pack(shares: Sequence[Share]) -> Step:
             reals.append((options.temperature, options.top_p, options.min_p))
 
     shape = _padded_shape(shares, len(tokens), len(draws))
-    padding = shape.draws - len(draws)
-    if padding:
-        tokens += [(0, -1, 0, 1)] * padding
-        draws += [(0, 0, 0, 0)] * padding
-        reals += [(0, 1, 0)] * padding
+    tokens += [(0, -1, 0, 1)] * (shape.tokens - len(tokens))
+    draws += [(0, 0, 0, 0)] * (shape.draws - len(draws))
+    reals += [(0, 1, 0)] * (shape.draws - len(reals))
     columns = [
         value for rows in (tokens, draws) for column in zip(*rows, strict=True) for value in column
     ]
@@ -117,6 +117,8 @@ def _padded_shape(shares: Sequence[Share], tokens: int, draws: int) -> Shape:
     width = _NARROWEST_TABLE
     while width < pages:
         width *= 4
+    if len(shares) == 1 and GUESSING_STEP < tokens <= _PROMPT_SIZES[-1]:
+        return Shape(_PROMPT_SIZES[bisect_left(_PROMPT_SIZES, tokens)], draws, 1, width)
     if tokens > draws or tokens > GRAPH_SIZES[-1]:
         return Shape(tokens, draws, len(shares), width)
     sizes = _LONE_SIZES if len(shares) == 1 else GRAPH_SIZES
