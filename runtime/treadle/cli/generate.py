@@ -39,7 +39,7 @@ async def run(options: argparse.Namespace) -> None:
     async with await create_backend(options) as backend:
         _tell(f"Loading {source.name} on {backend.device_name}")
         quantize = quantization(options, source.is_gguf)
-        async with LanguageModel(backend, source, quantize=quantize, slots=1) as llm:
+        async with LanguageModel(backend, source, quantize=quantize, slots=1, warm=False) as llm:
             await _answer(llm, options)
 
 

@@ -49,6 +49,7 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
 
     Up to `slots` requests run at once and `max_queued` more wait. They share a cache of `pages`,
     each for 16 tokens. `context` defaults to the model's own, as far as the pages hold it.
+    Unless `warm`, entering leaves kernels and text tables to the first request that needs them.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         pages: int | None = None,
         max_queued: int = 1024,
         speculate: bool = True,
+        warm: bool = True,
         progress: bool = True,
     ) -> None:
         for name, count in ("context", context), ("slots", slots), ("pages", pages):
@@ -78,7 +80,7 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         self._read = partial(read_checkpoint, source, Decoder, quantize=quantize, dtype=dtype)
         self._context, self._pages = context, pages
         self._slots, self._max_queued = slots, max_queued
-        self._speculate, self._progress = speculate, progress
+        self._speculate, self._warm, self._progress = speculate, warm, progress
         self._entered: Engine | None = None
 
     @property
@@ -152,6 +154,8 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
             runner = await self.backend.run(self._start_runner, runners, tokenizer, capacity)
             sizes = self._decoder.sizes
             engine = LocalEngine(self.backend, runner, tokenizer, sizes, capacity, defaults)
+            if self._warm:
+                await in_thread(engine.warm_up)
             self._entered = await stack.enter_async_context(engine)
             try:
                 yield self
@@ -183,9 +187,10 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
 
     def _start_runner(self, stack: ExitStack, tokenizer: Tokenizer, capacity: Capacity) -> Runner:
         runner = stack.enter_context(self._runner(tokenizer, capacity.pages))
-        last_layers = range(len(self._decoder.blocks))[-2:]
-        with self._runner(tokenizer, 1, last_layers) as ending:
-            warm_up(runner, ending, capacity.context)
+        if self._warm:
+            last_layers = range(len(self._decoder.blocks))[-2:]
+            with self._runner(tokenizer, 1, last_layers) as ending:
+                warm_up(runner, ending, capacity.context)
         return runner
 
     def _runner(

@@ -12,10 +12,15 @@ from treadle import JobCancelledError
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+TOKENIZING_THREADS = 4
+"""For each model. In a burst of requests, more would only keep the GIL from the event loop."""
+
 _abandoned = ContextVar[threading.Event | None]("treadle_abandoned", default=None)
 
 
-async def in_thread(fn: Callable[[*Args], T], *args: *Args) -> T:
+async def in_thread(
+    fn: Callable[[*Args], T], *args: *Args, limiter: anyio.CapacityLimiter | None = None
+) -> T:
     """Call `fn` off the loop. If cancelled, return at once. `fn` stops at its next checkpoint."""
     abandoned = threading.Event()
 
@@ -24,7 +29,7 @@ async def in_thread(fn: Callable[[*Args], T], *args: *Args) -> T:
         return fn(*args)
 
     try:
-        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True)
+        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
     finally:
         abandoned.set()
 

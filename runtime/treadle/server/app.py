@@ -1,8 +1,9 @@
 """The application, and its life."""
 
 import gc
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+import sys
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from fastapi import Depends, FastAPI
 
@@ -12,6 +13,9 @@ from treadle.server.auth import RequireKey
 from treadle.server.errors import answer_errors
 from treadle.server.service import Model, Service
 from treadle.serving import CancelOnDisconnect
+
+_SWITCH_SECONDS = 0.0005
+"""The loop gives up the GIL at each socket call, and may wait this long to get it back."""
 
 
 def create_app(
@@ -44,10 +48,21 @@ async def running(app: FastAPI) -> AsyncIterator[None]:
         stack.push_async_callback(service.backend.shutdown)
         for model in service.models.values():
             await stack.enter_async_context(model)
-        gc.freeze()  # Or each full collection stalls the loop, to walk what loading made.
-        stack.callback(gc.unfreeze)
+        stack.enter_context(_favouring_the_loop())
         service.is_running = True
         try:
             yield
         finally:
             service.is_running = False
+
+
+@contextmanager
+def _favouring_the_loop() -> Iterator[None]:
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    gc.freeze()  # Or each full collection stalls the loop, to walk what loading made.
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(usual)

@@ -23,7 +23,7 @@ from treadle.models.encoding.packing import Tokens
 from treadle.models.encoding.passes import PASS_TOKENS, Passes
 from treadle.models.encoding.pipeline import Pipeline, Task
 from treadle.models.source import Source
-from treadle.models.threads import in_thread
+from treadle.models.threads import TOKENIZING_THREADS, in_thread
 from treadle.serving import OverloadedError
 
 _TOKENIZED_AT_ONCE = 256
@@ -67,6 +67,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
     @asynccontextmanager
     async def __asynccontextmanager__(self) -> AsyncIterator[Self]:
         state = await in_thread(self._read)
+        self._threads = anyio.CapacityLimiter(TOKENIZING_THREADS)
         async with AsyncExitStack() as stack:
             for checkpoint in state.pipeline.checkpoints:
                 loading = checkpoint.loaded(self.backend, progress=self._progress)
@@ -180,7 +181,9 @@ class Encoder(anyio.AsyncContextManagerMixin):
         tokens: list[Tokens] = []
         for first in range(0, len(given), _TOKENIZED_AT_ONCE):
             some = given[first : first + _TOKENIZED_AT_ONCE]
-            tokens += await in_thread(reader.read, some, first, chosen, truncate)
+            tokens += await in_thread(
+                reader.read, some, first, chosen, truncate, limiter=self._threads
+            )
         return tokens
 
     def activate(self, logits: ArrayLike) -> NDArray[np.float32]:

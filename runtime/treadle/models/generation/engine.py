@@ -1,7 +1,7 @@
 """Continuous batching: requests join and leave a running batch between its steps."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from traceback import clear_frames
 from typing import Any, Self, TypeAlias, Unpack
 
@@ -9,7 +9,13 @@ import anyio
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import InvalidArgumentError, JobCancelledError, NotInitializedError, OutOfRangeError
+from treadle import (
+    InvalidArgumentError,
+    JobCancelledError,
+    NotInitializedError,
+    OutOfRangeError,
+    TreadleError,
+)
 from treadle.models.decoder import Sizes
 from treadle.models.generation.capacity import Capacity
 from treadle.models.generation.grammar import Grammars, schema_grammar
@@ -22,7 +28,7 @@ from treadle.models.generation.step import Draws
 from treadle.models.generation.tools import ToolUse, plan_tools
 from treadle.models.generation.writer import Writer
 from treadle.models.text import Tokenizer
-from treadle.models.threads import in_thread
+from treadle.models.threads import TOKENIZING_THREADS, in_thread
 from treadle.serving import background, retry_in_halves
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
@@ -50,6 +56,7 @@ class Engine(anyio.AsyncContextManagerMixin):
         self._run_step, self._sizes, self._defaults = run_step, sizes, defaults or {}
         self._roster = Roster(StepScheduler(capacity, sizes.rescaled_after))
         self._grammars = Grammars(tokenizer, min(tokenizer.size, sizes.vocabulary))
+        self._threads = anyio.CapacityLimiter(TOKENIZING_THREADS)
         self._arrival: anyio.Event | None = None
         """None unless it is entered."""
         self._working: anyio.CancelScope | None = None
@@ -66,7 +73,7 @@ class Engine(anyio.AsyncContextManagerMixin):
         self, prompt: Prompt, **options: Unpack[GenerationOptions]
     ) -> AsyncIterator[ReplyStream]:
         self._roster.require_room()
-        generation, writer = await in_thread(self._prepare, prompt, options)
+        generation, writer = await in_thread(self._prepare, prompt, options, limiter=self._threads)
         if self._arrival is None:
             raise NotInitializedError(
                 "generate: the model is not loaded. Use it inside `async with`"
@@ -94,6 +101,14 @@ class Engine(anyio.AsyncContextManagerMixin):
                 self._roster.fail_all(JobCancelledError("generate: the model was unloaded"))
 
     # Requests. These run in a thread.
+
+    def warm_up(self) -> None:
+        """Build the tables that a first chat or schema would. Doing so holds the GIL for long."""
+        control = self.tokenizer.decode(sorted(self.tokenizer.control_ids)[:1], keep_control=True)
+        with suppress(TreadleError):  # A model need not take chats, or schemas.
+            self.tokenizer.encode_chat([{"role": "user", "content": control}])
+        with suppress(TreadleError):
+            self._grammars.compile(schema_grammar({}))
 
     def _prepare(self, prompt: Prompt, given: Mapping[str, Any]) -> tuple[Generation, Writer]:
         options = Options.parse(given, self._defaults)
