@@ -21,7 +21,7 @@ from cuda import stand_in
 from server.harness import listening, tiny_app, write_models
 from treadle import DataType
 from treadle.cli.model_options import DEFAULT_MODEL
-from treadle.models import LanguageModel
+from treadle.models import Encoder, LanguageModel
 from treadle.ops import PUBLIC
 from treadle.serving import Batcher, Scheduler
 from treadle_testkit import MockBackend, random_quantized
@@ -106,12 +106,12 @@ def array_api_page(runtime_page):
 @pytest.fixture
 def encoders_page():
     with initialized(backend := treadle.registry.create("cpu")):
-        yield {"backend": backend}
+        yield {"backend": backend, "Encoder": Encoder, "LanguageModel": LanguageModel}
 
 
 @pytest.fixture
 def generation_page(encoders_page):
-    return encoders_page | {"LanguageModel": LanguageModel}
+    return encoders_page
 
 
 @pytest.fixture
