@@ -9,7 +9,9 @@ from treadle_testkit import MockBackend
 from treadle_testkit.conformance import BackendConformance
 from treadle_testkit.conformance.quantized import QuantizedTests
 
-COMMON_FORMATS = tuple(map(QuantType.parse, ("q8_0", "q4_0", "q5_0", "q4_k", "q6_k", "q1_0")))
+COMMON_FORMATS = tuple(
+    map(QuantType.parse, ("q8_0", "q4_0", "q5_0", "q4_k", "q6_k", "q1_0", "int8"))
+)
 
 
 class OnCpu:

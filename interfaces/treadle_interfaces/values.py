@@ -74,7 +74,7 @@ class DataType(StrEnum):
 
 
 class QuantType(IntEnum):
-    """A block format for weights, with GGML's name and id.
+    """A format for quantized weights. All but `INT8` have GGML's name and id.
 
     It equals its id and its name in any letter case, but hashes as its id alone.
     """
@@ -105,6 +105,8 @@ class QuantType(IntEnum):
     Q1_0 = 41
     Q1_0_G128 = 41
     Q2_0 = 42
+    INT8 = 1000
+    """One scale for each row, of any length. GGUF files cannot hold it."""
 
     @classmethod
     def parse(cls, value: "QuantLike") -> "QuantType":

@@ -24,7 +24,7 @@ def contents(value: Any, widens: bool = True) -> Any:
         array = host.view(value)
         return array.astype(np.float32, copy=False) if widens and value.dtype.is_float else array
     if isinstance(value, Quantized):
-        return quant.dequantize(host.raw(value), value.qtype).reshape(value.shape)
+        return quant.dequantize(host.raw(value), value.qtype, value.shape[-1]).reshape(value.shape)
     if isinstance(value, Cache):
         ends = np.cumsum([np.prod(value.shape), np.prod(value.layout.value_shape)])
         keys, values, _ = np.split(host.raw(value).view(value.dtype.numpy), ends)

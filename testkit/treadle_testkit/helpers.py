@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from treadle import quant
 from treadle.core.sizes import aligned
+from treadle.quant import row_scales
 from treadle_interfaces import ComputeBackend, QuantLike, QuantType
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ def assert_close(
 
 class RandomWeights(NamedTuple):
     data: bytes
-    """GGUF blocks, for `weights.put_quantized`."""
+    """Blocks, for `weights.put_quantized`."""
     values: NDArray[np.float32]
     """What they stand for."""
 
@@ -71,6 +72,12 @@ class RandomWeights(NamedTuple):
 def random_quantized(qtype: QuantLike, shape: Sequence[int], seed: int = 0) -> RandomWeights:
     """Weights of any format, with every bit random, near zero, and spread by about one half."""
     qtype, random = QuantType.parse(qtype), np.random.default_rng(seed)
+    if quant.FORMATS[qtype].form.row_scale:
+        rows, length = prod(shape[:-1]), shape[-1]
+        scales = random.uniform(1 / 250, 1 / 100, rows).astype(np.float32)
+        codes = random.integers(256, size=(rows, length), dtype=np.uint8)
+        exact = codes.view(np.int8) * scales[:, None]
+        return RandomWeights(row_scales.join(scales, codes, length).tobytes(), exact.reshape(shape))
     block_bytes = quant.FORMATS[qtype].nbytes
     count = prod(shape[:-1]) * quant.row_nbytes(qtype, shape[-1]) // block_bytes
     # Any bytes decode, so keeping the blocks whose scales came out modest needs no encoder.

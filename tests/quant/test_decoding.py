@@ -1,10 +1,12 @@
+import struct
+
 import gguf
 import numpy as np
 import pytest
 
 from treadle import DTypeError, QuantType, ShapeError, quant
 
-UNKNOWN_TO_GGUF = {QuantType.Q1_0, QuantType.Q2_0}
+UNKNOWN_TO_GGUF = {QuantType.Q1_0, QuantType.Q2_0, QuantType.INT8}
 KNOWN_TO_GGUF = [qtype for qtype in QuantType if qtype not in UNKNOWN_TO_GGUF]
 
 
@@ -51,6 +53,18 @@ def test_q2_0_is_a_scale_and_then_two_bit_codes_lowest_first():
     raw = block(0.5, bytes([0b11_10_01_00] + [0b01_01_01_01] * 14 + [0b00_01_01_11]))
     expected = [-0.5, 0, 0.5, 1] + [0] * 56 + [1, 0, 0, -0.5]
     assert quant.dequantize(raw, QuantType.Q2_0).tolist() == expected
+
+
+def test_int8_is_a_float32_scale_and_then_a_byte_for_each_weight():
+    raw = struct.pack("<f3bf3b", 0.5, 1, -128, 127, 2.0, 0, -1, 3)
+    assert quant.dequantize(raw, "int8", 3).tolist() == [0.5, -64, 63.5, 0, -2, 6]
+    assert quant.quantize([[63.5, -1, 0.2]], "int8").tobytes() == struct.pack(
+        "<f3b", 0.5, 127, -2, 0
+    )
+    with pytest.raises(ShapeError, match="INT8 needs the length of a row"):
+        quant.dequantize(raw, "int8")
+    with pytest.raises(ShapeError, match="14 bytes are not whole INT8 rows"):
+        quant.dequantize(raw, "int8", 4)
 
 
 @pytest.mark.parametrize("count", [0, 1, 50])

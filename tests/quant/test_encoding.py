@@ -35,7 +35,9 @@ GGML_Q4_K_ERROR = {
 
 
 def round_trip(values, qtype):
-    return quant.dequantize(quant.quantize(values, qtype), qtype).reshape(values.shape)
+    return quant.dequantize(quant.quantize(values, qtype), qtype, values.shape[-1]).reshape(
+        values.shape
+    )
 
 
 def rms(values):

@@ -39,7 +39,7 @@ async def test_the_estimate_is_what_loading_takes(backend, tmp_path, quantize):
 
 
 @pytest.mark.asyncio
-@pytest.mark.parametrize("qtype", QuantType, ids=str)
+@pytest.mark.parametrize("qtype", [q for q in QuantType if q is not QuantType.INT8], ids=str)
 async def test_the_estimate_allows_for_formats_that_widen(backend, tmp_path, qtype):
     data = bytes(256 * quant.row_nbytes(qtype, 1024))
     (tmp_path / "m").write_bytes(gguf_bytes([], [(b"w", (1024, 256), qtype, 0)], data))

@@ -181,6 +181,7 @@ async def test_any_float_type_is_quantized_from_its_own_values(backend, tmp_path
         ("q4_k", np.ones((2, 256)), QuantType.Q4_K),
         ("q4_k", np.ones((2, 576)), QuantType.Q4_0),
         ("q4_0", np.ones((2, 256)), QuantType.Q4_0),
+        ("int8", np.ones((70, 45)), QuantType.INT8),
         ("q1_0", np.ones((3, 2, 128)), QuantType.Q1_0),
         ("q1_0", np.ones((2, 96)), QuantType.Q4_0),
         ("q8_0", np.ones((2, 48), np.float16), "float16"),

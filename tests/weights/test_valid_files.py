@@ -113,7 +113,7 @@ async def test_every_gguf_version_loads(backend, tmp_path, version, size):
 
 @pytest.mark.exhaustive
 @pytest.mark.asyncio
-@pytest.mark.parametrize("qtype", QuantType, ids=str)
+@pytest.mark.parametrize("qtype", [q for q in QuantType if q is not QuantType.INT8], ids=str)
 async def test_every_block_format_loads_with_its_values_intact(backend, tmp_path, qtype):
     rng, shape = np.random.default_rng(0), (2, 19, 512)
     raw = rng.integers(0, 256, quant.row_nbytes(qtype, 2 * 19 * 512), np.uint8)

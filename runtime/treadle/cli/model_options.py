@@ -21,7 +21,7 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantize",
         type=str.lower,
-        choices=["q8_0", "q4_0", "q4_k", "none"],
+        choices=["q8_0", "int8", "q4_0", "q4_k", "none"],
         help="for the language model's float weights (default: q8_0, but none for a GGUF)",
     )
     parser.add_argument("--backend", help="such as cpu or cuda (default: the best available)")

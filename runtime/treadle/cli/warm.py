@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from treadle import registry
 from treadle.backend import Backend
 from treadle.ops import PUBLIC
-from treadle.quant import FORMATS
+from treadle.quant import FORMATS, row_nbytes
 from treadle.warming import Family, Types, all_families
 from treadle_interfaces import DataType, InvalidArgumentError, QuantType, UnsupportedError
 
@@ -42,8 +42,9 @@ def _families(backend: Backend, names: list[str] | None) -> list[Family]:
 def _store_a_block_of_each(backend: Backend, qtypes: Iterable[QuantType]) -> None:
     """An engine may have kernels for repacking weights, which no op calls."""
     for qtype in qtypes:
-        block, shape = bytes(FORMATS[qtype].nbytes), (1, FORMATS[qtype].form.block)
-        backend.weights.put_quantized(str(qtype), block, qtype, shape)
+        length = FORMATS[qtype].form.block
+        row = bytes(row_nbytes(qtype, length))
+        backend.weights.put_quantized(str(qtype), row, qtype, (1, length))
 
 
 async def run(options: argparse.Namespace) -> None:

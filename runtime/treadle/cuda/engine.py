@@ -96,7 +96,7 @@ class CudaEngine(Engine):
         return BackendCapabilities(
             supported_dtypes=frozenset(DataType),
             supported_devices=tuple(self._gpus),
-            supported_quant_types=frozenset(FORMATS),
+            supported_quant_types=frozenset(q for q in FORMATS if not FORMATS[q].form.row_scale),
             supported_ops=frozenset(PUBLIC),
             max_tensor_dims=MAX_DIMS,
             total_memory=gpu.memory,

@@ -1,14 +1,16 @@
 """Block formats in NumPy: bytes to the common form and on to floats, and floats to bytes."""
 
+from collections.abc import Iterator
+from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from treadle.core import arrays
-from treadle.core.sizes import ceil_div
+from treadle.quant import row_scales
 from treadle.quant.encoders import ENCODERS, PIECE
-from treadle.quant.form import Bytes, Factor
+from treadle.quant.form import ROW_SCALE_NBYTES, Bytes, Factor, Format
 from treadle.quant.formats import FORMATS
 from treadle_interfaces import (
     DataType,
@@ -50,6 +52,8 @@ def row_nbytes(qtype: QuantLike, length: int) -> int:
     """The bytes that a row of `length` weights takes in a file."""
     qtype = QuantType.parse(qtype)
     row = FORMATS[qtype]
+    if row.form.row_scale:
+        return ROW_SCALE_NBYTES + length
     if length % row.form.block:
         raise ShapeError(f"{qtype} holds rows in multiples of {row.form.block}, not of {length}")
     return length // row.form.block * row.nbytes
@@ -67,14 +71,30 @@ def _factor_values(kind: Factor | None, raw: Bytes | None) -> NDArray[np.float32
     return raw.view(np.int8).astype(np.float32)
 
 
-def dequantize(raw: BytesLike, qtype: QuantLike) -> NDArray[np.float32]:
-    """The flat float32 values of GGUF blocks."""
-    raw, qtype = as_bytes("dequantize", raw), QuantType.parse(qtype)
-    row = FORMATS[qtype]
-    if raw.size % row.nbytes:
+def dequantize(raw: BytesLike, qtype: QuantLike, length: int | None = None) -> NDArray[np.float32]:
+    """The flat float32 values of blocks. INT8 also needs the `length` of a row."""
+    raw, row = as_bytes("dequantize", raw), FORMATS[QuantType.parse(qtype)]
+    if not row.form.row_scale:
+        return _block_values(_whole(raw, row.nbytes, f"{row.qtype} blocks"), row)
+    if length is None or length < 0:
+        raise ShapeError(f"dequantize: {row.qtype} needs the length of a row, but got {length}")
+    rows = _whole(raw, row_nbytes(row.qtype, length), f"{row.qtype} rows")
+    scales, blocks = row_scales.split(rows, row.form)
+    values = _block_values(blocks, row).reshape(blocks.shape)[:, :length]
+    with np.errstate(all="ignore"):
+        return (values * scales[:, None]).reshape(-1)
+
+
+def _whole(raw: Bytes, nbytes: int, what: str) -> Bytes:
+    """The flat bytes, cut into rows of `nbytes`."""
+    if raw.size % nbytes:
         raise ShapeError(
-            f"dequantize: {raw.size} bytes are not whole {qtype} blocks, of {row.nbytes} bytes each"
+            f"dequantize: {raw.size} bytes are not whole {what}, of {nbytes} bytes each"
         )
+    return raw.reshape(-1, nbytes)
+
+
+def _block_values(raw: Bytes, row: Format) -> NDArray[np.float32]:
     if not raw.size:
         return np.empty(0, np.float32)
     form, blocks = row.form, row.decode(raw.reshape(-1, row.nbytes))
@@ -106,17 +126,29 @@ def encodable(qtype: QuantLike) -> QuantType:
 
 def nearest_format(qtype: QuantType, length: int) -> QuantType | None:
     """`qtype` if it can hold rows of this length, or else the smallest no coarser one that can."""
+    if FORMATS[qtype].form.row_scale:
+        return qtype
     bits = FORMATS[qtype].form.bits
-    forms = {option: FORMATS[option].form for option in (qtype, *ENCODERS)}
+    forms = {q: FORMATS[q].form for q in (qtype, *ENCODERS) if not FORMATS[q].form.row_scale}
     able = [q for q, form in forms.items() if form.bits >= bits and length % form.block == 0]
     return min(able, key=lambda option: forms[option].bits, default=None)
 
 
-def encode(values: NDArray[np.float32], qtype: QuantType, name: str) -> Bytes:
-    """The flat bytes for a flat piece of the tensor that errors will call `name`."""
+def encode(rows: NDArray[Any], qtype: QuantType, name: str) -> Iterator[Bytes]:
+    """The bytes of a matrix that errors will call `name`, in flat pieces."""
+    if not rows.size:
+        return
+    form = FORMATS[qtype].form
+    blocks = rows if form.row_scale else rows.reshape(-1, form.block)
+    step = max(1, PIECE // blocks.shape[1])
+    for at in range(0, len(blocks), step):
+        yield _encode_piece(arrays.convert(blocks[at : at + step], DataType.FLOAT32), qtype, name)
+
+
+def _encode_piece(values: NDArray[np.float32], qtype: QuantType, name: str) -> Bytes:
     try:
         with np.errstate(all="ignore"):
-            return ENCODERS[qtype](values.reshape(-1, FORMATS[qtype].form.block)).reshape(-1)
+            return ENCODERS[qtype](values).reshape(-1)
     except OverflowError:
         largest = np.abs(values).max()
         reason = ", which is too large for a float16 scale" if np.isfinite(largest) else ""
@@ -126,14 +158,15 @@ def encode(values: NDArray[np.float32], qtype: QuantType, name: str) -> Bytes:
 
 
 def quantize(array: ArrayLike, qtype: QuantLike, name: str = "the array") -> Bytes:
-    """An array's rows as GGUF blocks: the last axis becomes bytes. Errors call it `name`."""
+    """An array's rows as blocks: the last axis becomes bytes. Errors call it `name`."""
     qtype = encodable(qtype)
     array, _ = arrays.as_array("quantize", array, DataType.FLOAT32)
     if not array.ndim:
         raise ShapeError(f"quantize: {name} is a single number, not rows")
-    blocks = np.empty((*array.shape[:-1], row_nbytes(qtype, array.shape[-1])), np.uint8)
-    source, target, step = array.reshape(-1), blocks.reshape(-1), row_nbytes(qtype, PIECE)
-    for at in range(ceil_div(source.size, PIECE)):
-        values = arrays.convert(source[at * PIECE : (at + 1) * PIECE], DataType.FLOAT32)
-        target[at * step : (at + 1) * step] = encode(values, qtype, name)
+    *leading, length = array.shape
+    blocks = np.zeros((*leading, row_nbytes(qtype, length)), np.uint8)
+    unfilled = blocks.reshape(-1)
+    for piece in encode(array.reshape(prod(leading), length), qtype, name):
+        unfilled[: piece.size] = piece
+        unfilled = unfilled[piece.size :]
     return blocks

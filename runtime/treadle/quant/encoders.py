@@ -1,6 +1,6 @@
-"""From `[n, block]` float32 weights to `[n, bytes]` GGUF blocks.
+"""From `[n, block]` float32 weights to `[n, bytes]` blocks. For INT8, each block is a whole row.
 
-Each encoder makes a few passes over its input, so give it `PIECE` weights at a time.
+Each encoder makes a few passes over its input, so give it about `PIECE` weights at a time.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.quant import row_scales
 from treadle.quant.form import Bytes
 from treadle_interfaces import QuantType
 
@@ -52,13 +53,25 @@ def _nibbles(codes: Bytes, run: int) -> Bytes:
     return packed.reshape(len(codes), -1)
 
 
-def _q8_0(x: Floats) -> Bytes:
+def _scaled_bytes(x: Floats) -> tuple[Floats, Bytes]:
+    """Each row of `x` as a scale, and the int8 codes that it multiplies."""
     work = np.abs(x)
     # Magnitudes order as their bits do, with NaN on top, and integers compare faster.
     scale = _row_max(work.view(np.int32)).view(np.float32) / np.float32(127)
-    head = _halves(scale)
     np.multiply(x, _inverse(scale)[:, None], out=work)
-    return np.hstack([head, np.rint(work, out=work).astype(np.int8).view(np.uint8)])
+    return scale, np.rint(work, out=work).astype(np.int8).view(np.uint8)
+
+
+def _int8(x: Floats) -> Bytes:
+    scale, codes = _scaled_bytes(x)
+    if not np.isfinite(scale).all():
+        raise OverflowError
+    return row_scales.join(scale, codes, x.shape[1])
+
+
+def _q8_0(x: Floats) -> Bytes:
+    scale, codes = _scaled_bytes(x)
+    return np.hstack([_halves(scale), codes])
 
 
 def _q4_0(x: Floats) -> Bytes:
@@ -142,5 +155,6 @@ ENCODERS: dict[QuantType, Callable[[Floats], Bytes]] = {
     QuantType.Q4_0: _q4_0,
     QuantType.Q4_K: _q4_k,
     QuantType.Q1_0: _q1_0,
+    QuantType.INT8: _int8,
 }
-"""Each raises `OverflowError` where a scale would not be a finite float16."""
+"""Each raises `OverflowError` where a scale would not be finite in its type."""

@@ -1,6 +1,6 @@
 """The common form to which every block format decodes. Kernels see this, never a format's name.
 
-weight = unit * scale * factor * levels[code] + minimum * min_factor
+weight = row_scale * (unit * scale * factor * levels[code] + minimum * min_factor)
 """
 
 from collections.abc import Callable, Sequence
@@ -11,9 +11,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core.sizes import ceil_div
 from treadle_interfaces import QuantType
 
 Bytes: TypeAlias = NDArray[np.uint8]
+
+ROW_SCALE_NBYTES = 4
 
 
 class Factor(StrEnum):
@@ -44,6 +47,11 @@ class Form:
     """Weights per factor: 16 or 32."""
     unit: float = 1.0
     """A power of two."""
+    row_scale: bool = False
+    """Whether each row has a float32 scale. Such a row may end within a block.
+
+    Its blocks then have no scale, minimum or factor.
+    """
 
     @property
     def bits(self) -> int:
@@ -64,6 +72,13 @@ class Form:
         """Of a block's parts, tightly packed."""
         halves, spans = self.scale + self.minimum, self.block // self.span
         return self.block * self.bits // 8 + 2 * halves + spans * self.factor_bytes
+
+    def blocks_in(self, length: int) -> int:
+        return ceil_div(length, self.block)
+
+    def row_nbytes(self, length: int) -> int:
+        """Of all the parts of a row of `length` weights, in whole blocks."""
+        return self.blocks_in(length) * self.nbytes + self.row_scale * ROW_SCALE_NBYTES
 
 
 class Blocks(NamedTuple):
@@ -87,7 +102,7 @@ class Blocks(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """One of GGUF's block formats."""
+    """How one `QuantType` lies in a file."""
 
     qtype: QuantType
     nbytes: int

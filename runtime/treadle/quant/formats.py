@@ -1,4 +1,4 @@
-"""GGUF's block formats: for each, one function to the common form and one row of `FORMATS`.
+"""The block formats: for each, one function to the common form and one row of `FORMATS`.
 
 Backends work out how to repack a format by probing its function. Where a format only rearranges
 bits, so does its function, and it drops none.
@@ -10,6 +10,10 @@ from treadle.quant import codebooks
 from treadle.quant.bits import fields, half, joined
 from treadle.quant.form import Blocks, Bytes, Factor, Form, Format
 from treadle_interfaces import QuantType
+
+
+def _int8(raw: Bytes) -> Blocks:
+    return Blocks(raw ^ np.uint8(128))
 
 
 def _q8_0(raw: Bytes) -> Blocks:
@@ -105,6 +109,7 @@ def _k(levels: range | tuple[int, ...], span: int, unit: float = 1, minimum: boo
 _IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
+_INT8 = Form(32, range(-128, 128), scale=False, row_scale=True)
 _Q2_K = Form(256, range(4), minimum=True, factor=Factor.UINT4, span=16)
 _MXFP4 = Form(32, _E2M1_DOUBLED, scale=False, factor=Factor.E8M0)
 _NVFP4 = Form(64, _E2M1_DOUBLED, scale=False, factor=Factor.UE4M3, span=16)
@@ -112,6 +117,7 @@ _NVFP4 = Form(64, _E2M1_DOUBLED, scale=False, factor=Factor.UE4M3, span=16)
 FORMATS = {
     row.qtype: row
     for row in (
+        Format(QuantType.INT8, 32, _INT8, _int8),
         Format(QuantType.Q8_0, 34, Form(32, range(-128, 128)), _q8_0),
         Format(QuantType.Q4_0, 18, Form(32, range(-8, 8)), _q4_0),
         Format(QuantType.Q4_1, 20, Form(32, range(16), minimum=True), _q4_1),

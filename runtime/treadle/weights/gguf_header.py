@@ -34,7 +34,7 @@ _SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _NUMBERS = {0: "F32", 1: "F16", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 30: "BF16"}
 _TYPES: dict[int, FileType] = {
     **{number: NUMBERS[name] for number, name in _NUMBERS.items()},
-    **{qtype.value: qtype for qtype in QuantType},
+    **{qtype.value: qtype for qtype in QuantType if qtype is not QuantType.INT8},
 }
 _INTERNAL = {9: "Q8_1", 15: "Q8_K"}
 _RETIRED = {

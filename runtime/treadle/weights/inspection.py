@@ -113,5 +113,6 @@ def _estimate(layout: Layout | QuantLayout) -> int:
     if isinstance(layout, Layout):
         return layout.nbytes
     row = quant.FORMATS[layout.qtype]
-    block = row.form.nbytes + (0 if way_back(row) else row.nbytes)
-    return prod(layout.shape) // row.form.block * block
+    *leading, length = layout.shape
+    kept = 0 if way_back(row) else quant.row_nbytes(layout.qtype, length)
+    return prod(leading) * (row.form.row_nbytes(length) + kept)

@@ -159,7 +159,7 @@ class Store(Resident, Mapping[str, Any]):
         what = "put_quantized"
         layout = _block_layout(what, name, integers(what, "shape", shape), QuantType.parse(qtype))
         raw = quant.as_bytes(what, data)
-        nbytes = quant.row_nbytes(layout.qtype, prod(layout.shape))
+        nbytes = prod(layout.shape[:-1]) * quant.row_nbytes(layout.qtype, layout.shape[-1])
         if raw.size != nbytes:
             raise ShapeError(f"{what}: {name!r} is {layout}, or {nbytes} bytes, but got {raw.size}")
         with self._staging(what, replace) as staged:

@@ -129,6 +129,7 @@ def _encoded(
     step = max(1, weights // source.plan.row_length)
     for row in range(0, len(rows), step):
         values = source.values(stream, rows[row : row + step], DataType.FLOAT32)
-        for at in range(0, values.size, PIECE):
+        matrix = values.reshape(-1, source.plan.row_length)
+        for piece in quant.encode(matrix, qtype, repr(source.part.entry.name)):
             current.job.checkpoint()
-            yield quant.encode(values[at : at + PIECE], qtype, repr(source.part.entry.name))
+            yield piece

@@ -77,7 +77,7 @@ class QuantizedTests(Suite):
         assert (weight.shape, weight.qtype) == ((19, 512), qtype)
         assert_close(weight.dequantize(), values, rtol=0, atol=0)
         # Some formats can spell one value in two ways, so the bytes are compared by meaning.
-        read_back = quant.dequantize(np.frombuffer(weight.to_bytes(), np.uint8), qtype)
+        read_back = quant.dequantize(np.frombuffer(weight.to_bytes(), np.uint8), qtype, 512)
         assert_close(read_back, values.reshape(-1), rtol=0, atol=0)
         needs(backend, ops=["embedding"])
         ids = np.array([[18, 0], [7, 18]], np.int32)
@@ -101,6 +101,25 @@ class QuantizedTests(Suite):
             weight, values = random_weight(backend, qtype, outputs, length)
             x = self._gaussian(rows, length)
             assert_close(_product(backend, x, weight), x @ values.T, atol=rounding_bound(x, values))
+
+    @pytest.mark.parametrize("length", [0, 1, 7, 33, 100, 1001])
+    def test_int8_takes_rows_of_any_length(self, backend: ComputeBackend, length: int) -> None:
+        needs(backend, ops=["linear", "embedding"])
+        stack, values = random_weight(backend, QuantType.INT8, 2, 37, length)
+        assert stack.to_bytes() == random_quantized(QuantType.INT8, stack.shape).data
+        assert_close(stack.dequantize(), values, rtol=0, atol=0)
+        ids = np.array([36, 0], np.int32)
+        rows = backend.ops.embedding(stack[1], place(backend, ids))
+        assert_close(rows, values[1][ids], rtol=0, atol=0)
+        for tokens in 1, 19:
+            # Whatever lies past the end of a row must not be read as part of it.
+            wider = np.pad(self._gaussian(tokens, length), ((0, 0), (0, 5)), constant_values=np.nan)
+            x, expected = place(backend, wider)[:, :length], wider[:, :length] @ values[1].T
+            bound = rounding_bound(wider[:, :length], values)
+            assert_close(backend.ops.linear(x, stack[1]), expected, atol=bound)
+            experts = place(backend, np.ones((tokens, 1), np.int32))
+            chosen = backend.ops.linear(x, stack, experts=experts)
+            assert_close(chosen, expected[:, None], atol=bound)
 
     def test_a_stack_is_indexed_by_expert(self, backend: ComputeBackend, qtype: QuantType) -> None:
         needs(backend, ops=["linear"])

@@ -147,7 +147,7 @@ def round_slots(
     tile: Tokens,
     routing: Routing,
     x: Rows,
-    groups: int,
+    length: int,
     precise: int,
     streams: Rows,
 ) -> None:
@@ -157,7 +157,7 @@ def round_slots(
             tokens += 1
         if tokens > 0:
             stream = row_of(streams, index)
-            round_tile(tile, x, routing.sources + first, tokens, groups, precise, stream)
+            round_tile(tile, x, routing.sources + first, tokens, length, precise, stream)
 
 
 def quantized_experts(
@@ -230,7 +230,7 @@ def _plan_quantized(
 
     tiles = routing.slots // tile.count
     streams = scratch_streams(plan, tile, tiles, sizes.groups)
-    rounding = tile, routing, as_rows(plan, x), sizes.groups, precise, streams
+    rounding = tile, routing, as_rows(plan, x), inputs, precise, streams
     plan.over(round_slots, tiles, 10 * sizes.groups * tile.count, *rounding)
     expert_nbytes = stored_nbytes(matrix.layout)
     args = packing, tile, sizes, routing, weights, expert_nbytes, copies, streams, bias, out

@@ -1,6 +1,6 @@
 """`embedding` and `dequantize`."""
 
-from math import prod
+from math import log2, prod
 from typing import Any, NamedTuple
 
 from treadle.core.layout import QuantLayout, quantized
@@ -12,6 +12,7 @@ from treadle.cpu.plan import Plan, Split, fault, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
+    Tile,
     gather,
     load_row,
     pointer_to,
@@ -45,7 +46,10 @@ def copy_rows(chunk: int, split: Split, table: Table, ids: Pointer, out: Pointer
 
 
 @primitive
-def _decode_group(packing: Packing, panel: Pointer, group: int, lane: int, out: Pointer) -> None:
+def _decode_group(
+    packing: Packing, panel: Pointer, group: int, lane: int, width: int, out: Pointer
+) -> None:
+    """One group of a row of `width` weights. `out` is where the group goes."""
     spilled, codes = stack("int32", PANEL_ROWS), stack("int32", QUADS)
 
     def of_this_row(tile: Any) -> Any:
@@ -58,10 +62,16 @@ def _decode_group(packing: Packing, panel: Pointer, group: int, lane: int, out: 
     for span in range(packing.spans):
         start, size = span * packing.form.span, packing.form.span
         levels = load_row(pointer_to("uint8", codes) + start, size // LANES) - packing.zero
-        values = levels.to("float32") * of_this_row(packing.scales(panel, group, span))
+        if packing.form.row_scale:
+            groups = (Tile.of(width) + (GROUP - 1)) >> int(log2(GROUP))
+            scales = packing.row_scales(panel, groups)
+        else:
+            scales = packing.scales(panel, group, span)
+        values = levels.to("float32") * of_this_row(scales)
         if packing.has_minimum:
             values += of_this_row(packing.minimums(panel, group, span))
-        store_tile(out + start, values, 0)
+        left: Any = Tile.of(width) - (Tile.of(group) * GROUP + start)
+        store_tile(out + start, values, 0, None, left)
 
 
 def decode_rows(
@@ -73,9 +83,9 @@ def decode_rows(
         if not 0 <= row < table.rows:
             return fault(0, row)
         panel = row_of(table.data, row // PANEL_ROWS) + matrix * table.step
-        for group in range(table.width // GROUP):
+        for group in range((table.width + GROUP - 1) // GROUP):
             target = out + (at * table.width + group * GROUP)
-            _decode_group(packing, panel, group, row % PANEL_ROWS, target)
+            _decode_group(packing, panel, group, row % PANEL_ROWS, table.width, target)
     return 0
 
 

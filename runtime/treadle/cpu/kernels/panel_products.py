@@ -99,6 +99,11 @@ def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x
     return product
 
 
+@primitive
+def _times_row_scales(packing: Packing, panel: Pointer, groups: int, sums: Tile) -> Tile:
+    return sums * packing.row_scales(panel, groups) if packing.form.row_scale else sums
+
+
 @routine
 def ready_panel(packing: Any, sizes: Sizes, stored: Pointer, copies: Any) -> Any:
     """With `copies`, each thread unpacks a panel there once for all the tiles that meet it."""
@@ -124,7 +129,7 @@ def stream_product(
         steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
         sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
         x += tile.entry_cells
-    return sums, ahead
+    return _times_row_scales(packing, panel, sizes.groups, sums), ahead
 
 
 def quantized_product(
@@ -189,21 +194,20 @@ class Schedule(NamedTuple):
 
 
 def most_tiles_at_once(tile: Tokens, inputs: int) -> int:
-    return max(1, _STREAM_BYTES // max(1, inputs // GROUP * 4 * tile.entry_cells))
+    return max(1, _STREAM_BYTES // max(1, ceil_div(inputs, GROUP) * 4 * tile.entry_cells))
 
 
 def schedule(plan: Plan, tile: Tokens, tokens: int, weight: Ref) -> Schedule:
     outputs, inputs = weight.shape
     tiles, count = ceil_div(tokens, tile.count), ceil_div(outputs, PANEL_ROWS)
+    groups = ceil_div(inputs, GROUP)
     batches = ceil_div(tiles, most_tiles_at_once(tile, inputs))
     at_once, weights = ceil_div(tiles, batches), Rows(weight, panel_nbytes(weight.layout))
     # While several tiles pass over one panel, fetch the next at an even pace.
     lead = _PREFETCH_DISTANCE if at_once == 1 else weights.stride
-    each = weights.stride / max(1, at_once * inputs // GROUP)
+    each = weights.stride / max(1, at_once * groups)
     lines = max(1, ceil(each / 64))
-    sizes = Sizes(
-        tokens, outputs, count, inputs // GROUP, tiles, at_once, lead, lines, ceil(each / lines)
-    )
+    sizes = Sizes(tokens, outputs, count, groups, tiles, at_once, lead, lines, ceil(each / lines))
     cost = weights.stride / 25 + sizes.tiles_at_once * tile.count * inputs * PANEL_ROWS / 250
     packing, copies = packing_of(weight.layout.qtype), None
     if tile.count == HEIGHTS[-1] and _worth_unpacking(packing, at_once):

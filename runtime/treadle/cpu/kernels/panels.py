@@ -10,6 +10,8 @@ whole register of rows, and a product reads its panel as one stream:
 
     | scale of rows 0, 1, ... | minimum of rows 0, 1, ... | ... | word 0 of rows 0, 1, ... | ...
 
+If rows have scales of their own, those follow the last block, as float32.
+
 A quad is four adjacent columns, which one byte-product instruction takes at once. Each of its codes
 lies at the same bits of one byte of a word, so one shift and one mask unpack all four. A group's
 eight quads, a to h, fill as many words as a code has bits. One byte of each word, high bit first:
@@ -190,6 +192,10 @@ class Packing(Static):
         if self.form.scale:
             scale *= load_row(self._unit(panel, group, "float16", 0), COLUMNS)
         return scale
+
+    def row_scales(self, panel: Pointer, groups: Any) -> Tile:
+        """What all of each row is multiplied by, where the form has that."""
+        return load_row(self._unit(panel, groups, "float32", 0), COLUMNS)
 
     def minimums(self, panel: Pointer, group: Any, span: int) -> Tile:
         """What is added to each row's scaled levels, where the form has a minimum."""

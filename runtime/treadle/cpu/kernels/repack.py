@@ -1,4 +1,4 @@
-"""From GGUF blocks to panels, and back.
+"""From a file's blocks to panels, and back.
 
 One kernel serves every format: it follows a table of bit moves, found by probing the format's
 decoder. A format that does more than move bits is decoded in NumPy, and keeps its file bytes too.
@@ -29,7 +29,7 @@ from treadle.cpu.vector import (
     store,
 )
 from treadle.engine.planning import Address
-from treadle.quant import FORMATS, row_nbytes
+from treadle.quant import FORMATS, row_nbytes, row_scales
 from treadle.quant.form import Bytes
 from treadle.quant.rewiring import Rewiring
 from treadle.tensors import host
@@ -84,6 +84,7 @@ class Matrix(NamedTuple):
     nbytes: int
     record: int
     units: int
+    panel_nbytes: int
 
 
 def repack_rows(
@@ -98,7 +99,7 @@ def repack_rows(
             for word in range((matrix.nbytes + 3) // 4):
                 at = start + (matrix.nbytes - minimum(4 + 4 * word, matrix.nbytes))
                 store(words + word * LANES, gather_words(at, row_bytes, matrix.rows - first))
-            target = panels + (panel * matrix.blocks + block) * matrix.record * PANEL_ROWS
+            target = panels + (panel * matrix.panel_nbytes + block * matrix.record * PANEL_ROWS)
             unit = moves
             for _ in range(matrix.units):
                 value, move = splat(unit[2]), unit + 4
@@ -117,8 +118,7 @@ def repack_rows(
 
 
 def panel_nbytes(layout: QuantLayout) -> int:
-    packing = packing_of(layout.qtype)
-    return PANEL_ROWS * layout.shape[-1] // packing.form.block * packing.form.nbytes
+    return PANEL_ROWS * FORMATS[layout.qtype].form.row_nbytes(layout.shape[-1])
 
 
 def _packed_nbytes(layout: QuantLayout) -> int:
@@ -131,17 +131,31 @@ def stored_nbytes(layout: QuantLayout) -> int:
     return aligned(_packed_nbytes(layout) + kept)
 
 
+def _panels(matrix: Quantized) -> tuple[Bytes, NDArray[np.float32]]:
+    """Views of the panels' blocks and of their row scales, each with one row for a panel."""
+    form, (rows, length) = FORMATS[matrix.qtype].form, matrix.shape
+    stored = host.raw(matrix)[: _packed_nbytes(matrix.layout)]
+    panels = stored.reshape(ceil_div(rows, PANEL_ROWS), panel_nbytes(matrix.layout))
+    end = PANEL_ROWS * form.blocks_in(length) * form.nbytes
+    return panels[:, :end], panels[:, end:].view(np.float32)
+
+
 def upload(matrix: Quantized, first_row: int, blocks: Bytes) -> None:
     packing, rewiring, nbytes, moves = _recipe(matrix.qtype)
-    rows, per_row = len(blocks), matrix.shape[1] // packing.form.block
+    rows, per_row = len(blocks), packing.form.blocks_in(matrix.shape[1])
     if not blocks.size:
         return
+    if packing.form.row_scale:
+        scales, blocks = row_scales.split(blocks, packing.form)
+        padded = np.pad(scales, (0, -rows % PANEL_ROWS)).reshape(-1, PANEL_ROWS)
+        _panels(matrix)[1][first_row // PANEL_ROWS :][: len(padded)] = padded
     if rewiring is None:
         start = _packed_nbytes(matrix.layout) + first_row * blocks.shape[1]
         host.raw(matrix)[start : start + blocks.size] = blocks.reshape(-1)
         blocks = packing.records(FORMATS[matrix.qtype].decode(blocks.reshape(rows * per_row, -1)))
-    plan, sizes = Plan(1), Matrix(rows, per_row, nbytes, packing.form.nbytes, len(packing.units))
-    address = matrix.address + first_row // PANEL_ROWS * panel_nbytes(matrix.layout)
+    plan, stride = Plan(1), panel_nbytes(matrix.layout)
+    sizes = Matrix(rows, per_row, nbytes, packing.form.nbytes, len(packing.units), stride)
+    address = matrix.address + first_row // PANEL_ROWS * stride
     plan.over(
         repack_rows,
         aligned(rows, PANEL_ROWS) // LANES,
@@ -164,8 +178,12 @@ def download(matrix: Quantized) -> Bytes:
         at * PANEL_ROWS + np.arange(PANEL_ROWS * size).reshape(PANEL_ROWS, size)
         for at, size in packing.units
     ]
-    panels = stored[:packed].reshape(
-        -1, length // packing.form.block, PANEL_ROWS * packing.form.nbytes
-    )
+    form, (panels, scales) = packing.form, _panels(matrix)
+    per_row = form.blocks_in(length)
+    panels = panels.reshape(len(panels), per_row, PANEL_ROWS * form.nbytes)
     records = panels[..., np.concatenate(places, axis=1)].swapaxes(1, 2)
-    return rewiring.inverse()(records.reshape(-1, packing.form.nbytes)[: rows * panels.shape[1]])
+    blocks = rewiring.inverse()(records.reshape(-1, form.nbytes)[: rows * per_row])
+    if not form.row_scale:
+        return blocks
+    padded_rows = blocks.reshape(rows, per_row * form.block)
+    return row_scales.join(scales.reshape(-1)[:rows], padded_rows, length)

@@ -24,6 +24,7 @@ from treadle.cpu.vector import (
     how_many,
     largest,
     load_row,
+    load_tile,
     minimum,
     pointer_to,
     routine,
@@ -98,15 +99,20 @@ def _open_entry(tile: Tokens, entry: Pointer, group: int) -> None:
 
 @routine
 def round_tile(
-    tile: Tokens, x: Rows, rows: Pointer, tokens: int, groups: int, precise: int, stream: Pointer
+    tile: Tokens, x: Rows, rows: Pointer, tokens: int, length: int, precise: int, stream: Pointer
 ) -> None:
-    """Fill one stream, from the `tokens` rows of `x` that `rows` lists."""
+    """Fill one stream, from the `tokens` rows of `x` that `rows` lists. Zeros pad a last group."""
     entries = 0
-    for group in range(groups):
+    for group in range((length + GROUP - 1) // GROUP):
+        left = length - group * GROUP
         first, opened = stream + (STREAM_HEADER + entries * tile.entry_cells), 1
         _open_entry(tile, first, group)
         for token in range(tokens):
-            values = load_row(row_of(x, rows[token]) + group * GROUP, REGISTERS)
+            start = row_of(x, rows[token]) + group * GROUP
+            if left >= GROUP:
+                values = load_row(start, REGISTERS)
+            else:
+                values = load_tile(start, 1, REGISTERS, 0, None, left)
             cells, peak = first + token * TOKEN_CELLS, largest(abs(values))
             codes = _round(values, peak, cells)
             erased, present = (codes == 0) & (values != 0), how_many(values != 0)
@@ -130,7 +136,7 @@ def round_tiles(
     tile: Tokens,
     x: Rows,
     tokens: int,
-    groups: int,
+    length: int,
     precise: int,
     streams: Rows,
 ) -> None:
@@ -139,7 +145,7 @@ def round_tiles(
         for token in range(tile.count):
             rows[token] = index * tile.count + token
         count = minimum(tile.count, tokens - index * tile.count)
-        round_tile(tile, x, rows, count, groups, precise, row_of(streams, index))
+        round_tile(tile, x, rows, count, length, precise, row_of(streams, index))
 
 
 def scratch_streams(plan: Plan, tile: Tokens, tiles: int, groups: int) -> Rows:
@@ -149,8 +155,8 @@ def scratch_streams(plan: Plan, tile: Tokens, tiles: int, groups: int) -> Rows:
 
 def rounded(plan: Plan, x: Ref, tokens: int, tile: Tokens, precise: bool) -> Rows:
     """Plan the rounding, and return each tile's stream."""
-    groups, tiles = x.shape[-1] // GROUP, ceil_div(tokens, tile.count)
+    groups, tiles = ceil_div(x.shape[-1], GROUP), ceil_div(tokens, tile.count)
     streams = scratch_streams(plan, tile, tiles, groups)
-    args = tile, as_rows(plan, x), tokens, groups, precise, streams
+    args = tile, as_rows(plan, x), tokens, x.shape[-1], precise, streams
     plan.over(round_tiles, tiles, 10 * groups * tile.count, *args)
     return streams
