@@ -1,5 +1,7 @@
 """Name a checkpoint, and it runs right or is refused."""
 
+from typing import TYPE_CHECKING
+
 from treadle.models import families, layers
 from treadle.models.checkpoint import Checkpoint, read_checkpoint, tensor_shapes
 from treadle.models.decoder import Batch, Block, Decoder, Sizes
@@ -28,6 +30,9 @@ from treadle.models.settings import Settings
 from treadle.models.source import Source, locate
 from treadle.models.tensors import Module, Parameter, Tensors
 from treadle.models.text import Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.models.onnx import OnnxModel as OnnxModel
 
 __all__ = [
     "Attention",
@@ -73,3 +78,13 @@ __all__ = [
     "requirements",
     "tensor_shapes",
 ]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """`OnnxModel` loads on first use, and is not in `__all__`, since it needs its own extra."""
+        if name == "OnnxModel":
+            from treadle.models.onnx import OnnxModel
+
+            return OnnxModel
+        raise AttributeError(f"module 'treadle.models' has no attribute {name!r}")

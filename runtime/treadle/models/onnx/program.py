@@ -1,0 +1,176 @@
+"""Running a graph's nodes, as captured stretches between the nodes that read a tensor.
+
+Where a stretch ends is found by running it: an operator raises `Split`. What a stretch does depends
+only on its start, its tensors' shapes and its host values. It runs eagerly the first time that it
+meets those, since a capture costs more than it saves on shapes that never come again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from treadle import ComputeBackend, DataType
+from treadle.models.onnx.contract import Context, Split
+from treadle.models.onnx.form import Graph, Value
+from treadle.models.onnx.steps import Step
+
+MAX_VARIANTS = 64
+"""Captured stretches that a program keeps."""
+
+_Live: TypeAlias = dict[int, Any]
+"""Values by their numbers."""
+
+
+class _Plain(NamedTuple):
+    """A host value, in a form that `compile` takes and returns."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    digits: str
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is not np.ndarray:
+        return value
+    return _Plain(value.dtype.name, value.shape, value.tobytes().hex())
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is not _Plain:
+        return value
+    flat = np.frombuffer(bytes.fromhex(value.digits), DataType(value.dtype).numpy)
+    return flat.reshape(value.shape)
+
+
+class _Instruction(NamedTuple):
+    step: Step
+    attributes: dict[str, Any]
+    bodies: dict[str, tuple["Program", list[int]]]
+    """Each subgraph, and the values that it borrows."""
+    inputs: list[int]
+    outputs: list[int]
+    finished: list[int]
+    """The values that no later node needs."""
+
+
+_ABSENT, _DISCARDED = 0, 1
+"""The numbers of an input and of an output that a node leaves out."""
+
+
+class Program:
+    """Takes the graph's inputs, and then what it borrows from enclosing graphs."""
+
+    def __init__(
+        self, backend: ComputeBackend, graph: Graph, constants: Mapping[Value, Any]
+    ) -> None:
+        self._backend = backend
+        borrowed = graph.borrowed()
+        self.borrowed = [value for value in borrowed if not value.is_constant]
+        made = [value for node in graph.nodes for value in node.outputs if value is not None]
+        numbers = {value: at for at, value in enumerate([*graph.inputs, *borrowed, *made], 2)}
+        self._inputs = [numbers[value] for value in (*graph.inputs, *self.borrowed)]
+        self._outputs = [numbers[value] for value in graph.outputs]
+        self._constants: _Live = {numbers[x]: constants[x] for x in borrowed if x.is_constant}
+        self._constants[_ABSENT] = None
+
+        self._last_uses = {_DISCARDED: -1} | dict.fromkeys(self._inputs, -1)
+        self._instructions = []
+        for at, node in enumerate(graph.nodes):
+            bodies = {}
+            for name, attribute in node.attributes.items():
+                if isinstance(attribute, Graph):
+                    body = Program(backend, attribute, constants)
+                    bodies[name] = body, [numbers[value] for value in body.borrowed]
+            plain = {name: x for name, x in node.attributes.items() if name not in bodies}
+            inputs = [numbers[value] if value else _ABSENT for value in node.inputs]
+            outputs = [numbers[value] if value else _DISCARDED for value in node.outputs]
+            self._instructions.append(_Instruction(Step(node), plain, bodies, inputs, outputs, []))
+            used = [numbers[value] for value in node.reads() if not value.is_constant]
+            self._last_uses.update(dict.fromkeys([*used, *outputs], at))
+        self._last_uses.update(dict.fromkeys(self._outputs, len(graph.nodes)))
+        for number, at in self._last_uses.items():
+            if 0 <= at < len(graph.nodes):
+                self._instructions[at].finished.append(number)
+
+        self._captures = backend.capabilities().supports_graphs
+        self._compiled = backend.compile(self._stretch, MAX_VARIANTS)
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+
+    def __str__(self) -> str:
+        return str(self._compiled) if self._compiled.variants else "<no graph has been captured>"
+
+    def close(self) -> None:
+        for instruction in self._instructions:
+            for body, _ in instruction.bodies.values():
+                body.close()
+        self._compiled.close()
+        self._constants.clear()
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        given = zip(self._inputs, inputs, strict=True)
+        live = {number: value for number, value in given if self._last_uses[number] >= 0}
+        at, end = 0, len(self._instructions)
+        while at < end:
+            at, made = self._run_stretch(at, {number: _plain(x) for number, x in live.items()})
+            live = {number: x for number, x in live.items() if self._last_uses[number] >= at}
+            live.update({number: _restored(value) for number, value in made.items()})
+            if at < end:
+                self._execute(self._context(may_read=True), self._instructions[at], live)
+                at += 1
+        return self._values(self._outputs, live)
+
+    def _within_stretch(self, on: Context, inputs: Sequence[Any]) -> list[Any]:
+        """Run as part of an enclosing graph's stretch, which any split ends."""
+        live = dict(zip(self._inputs, inputs, strict=True))
+        for instruction in self._instructions:
+            self._execute(on, instruction, live)
+        return self._values(self._outputs, live)
+
+    def _run_stretch(self, start: int, live: _Live) -> tuple[int, _Live]:
+        key = start, *[x if type(x) is _Plain else x.shape for x in live.values()]
+        is_repeat = key in self._seen
+        self._seen[key] = None
+        self._seen.move_to_end(key)
+        if len(self._seen) > MAX_VARIANTS:
+            self._seen.popitem(last=False)
+        return (self._compiled if is_repeat and self._captures else self._stretch)(start, live)
+
+    def _stretch(self, start: int, given: _Live) -> tuple[int, _Live]:
+        """Run up to a split. Returns where that is, and the new values that are still needed."""
+        on = self._context(may_read=False)
+        live = {number: _restored(value) for number, value in given.items()}
+        at = start
+        for instruction in self._instructions[start:]:
+            try:
+                self._execute(on, instruction, live)
+            except Split:
+                break
+            at += 1
+        return at, {number: _plain(x) for number, x in live.items() if number not in given}
+
+    def _context(self, may_read: bool) -> Context:
+        return Context(self._backend.ops, self._backend.factory, may_read)
+
+    def _values(self, numbers: list[int], live: _Live) -> list[Any]:
+        constants = self._constants
+        return [constants[number] if number in constants else live[number] for number in numbers]
+
+    def _execute(self, on: Context, instruction: _Instruction, live: _Live) -> None:
+        step, attributes, bodies, inputs, outputs, finished = instruction
+        if bodies:
+            attributes = attributes | {
+                name: partial(body._as_body, on, self._values(borrowed, live))
+                for name, (body, borrowed) in bodies.items()
+            }
+        results = step(on, self._values(inputs, live), attributes)
+        live.update(zip(outputs, results, strict=True))
+        live.pop(_DISCARDED, None)
+        for number in finished:
+            live.pop(number, None)
+
+    def _as_body(self, on: Context, borrowed: list[Any], inputs: Sequence[Any]) -> list[Any]:
+        given = [*inputs, *borrowed]
+        return self(given) if on.may_read else self._within_stretch(on, given)

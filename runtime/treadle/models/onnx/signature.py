@@ -1,0 +1,66 @@
+"""What a model takes and gives, and the check of a caller's arrays against that."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from treadle import DataType, DTypeError, InvalidArgumentError, ShapeError
+from treadle.models.onnx.form import Array
+
+
+class TensorSpec(NamedTuple):
+    """One of a model's inputs or outputs."""
+
+    dtype: DataType
+    shape: tuple[int | str | None, ...] | None
+    """A dynamic axis is its name, or None if it has none. All is None if the rank is open too."""
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return f"{self.dtype}[...]"
+        sizes = ("?" if size is None else _printable(str(size)) for size in self.shape)
+        return f"{self.dtype}[{', '.join(sizes)}]"
+
+    def allows(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None:
+            return True
+        return len(shape) == len(self.shape) and all(
+            size == expected or not isinstance(expected, int)
+            for size, expected in zip(shape, self.shape, strict=True)
+        )
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else repr(text)
+
+
+def checked(given: Any, inputs: Mapping[str, TensorSpec]) -> list[Array]:
+    """The caller's arrays, in the order of `inputs`."""
+    if not isinstance(given, Mapping):
+        raise DTypeError(
+            f"run: give a dict of arrays, not {type(given).__name__}. {_takes(inputs)}"
+        )
+    faults = [f"{name!r:.200} is not an input" for name in given if name not in inputs]
+    faults += [f"{name!r} is missing" for name in inputs if name not in given]
+    if faults:
+        raise InvalidArgumentError(f"run: {', and '.join(faults)}. {_takes(inputs)}")
+    return [_array(name, given[name], spec) for name, spec in inputs.items()]
+
+
+def _takes(inputs: Mapping[str, TensorSpec]) -> str:
+    listed = ", ".join(f"{name!r}: {spec}" for name, spec in inputs.items())
+    return f"The model takes {listed or 'nothing'}"
+
+
+def _array(name: str, value: Any, spec: TensorSpec) -> Array:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise DTypeError(f"run: {name!r} must be an array of {spec}: {error}") from None
+    got = f"run: {name!r} must be {spec}, but is {array.dtype}{list(array.shape)}"
+    if array.dtype != spec.dtype.numpy:
+        raise DTypeError(f"{got}. Convert it with astype")
+    if not spec.allows(array.shape):
+        raise ShapeError(got)
+    return array
