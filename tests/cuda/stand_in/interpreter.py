@@ -21,11 +21,17 @@ from triton.language.extra import libdevice  # noqa: E402
 from triton.runtime import interpreter as stock  # noqa: E402
 from triton.runtime.interpreter import TensorHandle  # noqa: E402
 
+from cuda.stand_in import arithmetic  # noqa: E402
 from treadle.core.trees import map_leaves  # noqa: E402
 from treadle.cuda.compiler import Constant  # noqa: E402
 
 _builder = stock.interpreter_builder
 _running = SimpleNamespace(check_access=None)
+_FLOAT32_PRODUCTS = {
+    "IEEE": np.matmul,
+    "TF32": arithmetic.tf32_product,
+    "TF32x3": arithmetic.tf32x3_product,
+}
 
 
 def run(variant, grid, values, check_access):
@@ -93,11 +99,10 @@ def _dot(a, b, total, precision, _):
     def operand(handle):
         if handle.dtype == tl.bfloat16:
             return handle.data.view(ml_dtypes.bfloat16).astype(np.float32)
-        if handle.dtype == tl.float32 and precision.name == "TF32":
-            return (handle.data.view(np.uint32) & 0xFFFFE000).view(np.float32)
         return handle.data.astype(np.float32)
 
-    return TensorHandle(operand(a) @ operand(b) + total.data, tl.float32)
+    multiply = _FLOAT32_PRODUCTS[precision.name] if a.dtype == tl.float32 else np.matmul
+    return TensorHandle(multiply(operand(a), operand(b)) + total.data, tl.float32)
 
 
 def _convert_float(data, source, target, rounding):
@@ -127,6 +132,7 @@ _builder.create_masked_store = _checked(_builder.create_masked_store, mask_at=1)
 _builder.create_inline_asm = _inline_asm
 _builder.binary_op = _binary_op
 _builder.create_dot = _dot
+_builder.create_fdiv = lambda lhs, rhs: _binary_op(lhs, rhs, arithmetic.quotient)
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 stock._convert_float = _convert_float
 stock.ReduceOps.min_max = _extreme

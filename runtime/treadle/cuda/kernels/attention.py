@@ -16,6 +16,7 @@ from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
 from treadle.cuda.kernels.products import operand_type
 from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
+from treadle.cuda.kernels.tf32 import dot
 from treadle.cuda.plan import Plan, power_of_two, scalar, varying
 from treadle.engine.planning import Ref
 from treadle_interfaces import UnsupportedError
@@ -78,9 +79,9 @@ def _scores(q, k):
         # All of q would not fit in a warp's registers, so each warp takes a slice of the features.
         q = q.reshape(q.shape[0], 8, q.shape[1] // 8).permute(1, 0, 2)
         k = k.reshape(k.shape[0], 8, k.shape[1] // 8).permute(1, 2, 0)
-        scores = tl.sum(tl.dot(q, k, input_precision="tf32x3"), 0)
+        scores = tl.sum(dot(q, k, None, "tf32x3"), 0)
     else:
-        scores = tl.dot(q, k.T, input_precision="tf32x3")
+        scores = dot(q, k.T, None, "tf32x3")
     return scores
 
 
@@ -104,7 +105,7 @@ def attend(state, q, k, v, visible, scale, bias):
     scores = tl.where(visible, _biased(_scores(q, k), scale, bias), -INFINITY)
     peak = tl.maximum(earlier, row_max(scores))
     weights, decay = tl.exp2(scores - finite_base(peak)), tl.exp2(earlier - finite_base(peak))
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * decay, input_precision="tf32x3")
+    mixed = dot(weights.to(v.dtype), v, mixed * decay, "tf32x3")
     return peak, total * decay + row_sum(weights), mixed
 
 

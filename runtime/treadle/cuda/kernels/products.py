@@ -13,6 +13,7 @@ from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import load, load_as, share, store, unravel, within
 from treadle.cuda.kernels.rows import own_part
+from treadle.cuda.kernels.tf32 import dot
 from treadle.cuda.kernels.unpack import GROUP, PANEL, read_weights
 from treadle.cuda.packing import Packing
 from treadle.cuda.plan import Plan, flatten, varying
@@ -65,7 +66,7 @@ def tile_sums(
         else:
             weights = _packed_tile(w, tile_n, start, end, FORM, OPERAND, N, K)
         values = load_as(x, batch + (m, k[:, None]), live & (k < end)[:, None], OPERAND)
-        total = tl.dot(weights, values, total, input_precision=PRECISION)
+        total = dot(weights, values, total, PRECISION)
     return total
 
 

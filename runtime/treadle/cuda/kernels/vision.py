@@ -15,6 +15,7 @@ from treadle.core.layout import has_channels_last
 from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels.access import INFINITY, load, load_as, share, store, unravel
 from treadle.cuda.kernels.products import operand_type
+from treadle.cuda.kernels.tf32 import dot
 from treadle.cuda.plan import Plan, power_of_two, scalar, varying
 from treadle.engine.planning import Ref
 from treadle.ops.windows import Padding, Sampling, Sizes, Window, samplings_of, windows_of
@@ -77,7 +78,7 @@ def convolve_tiles(
             values = load_as(x, place, live & (k < inputs)[None, :], OPERAND)
             term = group, n, k[:, None], tap_row, tap_column
             weights = load_as(weight, term, (n < outputs) & (k < inputs)[:, None], OPERAND)
-            total = tl.dot(values, weights, total, input_precision="tf32x3")
+            total = dot(values, weights, total, "tf32x3")
     channel = group * outputs + n
     if bias is not None:
         total += load(bias, (channel,), n < outputs)
