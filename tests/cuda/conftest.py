@@ -13,6 +13,7 @@ if importlib.util.find_spec("triton") is None:  # It has wheels for Linux only.
     collect_ignore_glob = ["*"]
 elif stand_in.ON_HARDWARE:  # These import the stand-in, which turns Triton into an interpreter.
     collect_ignore = [
+        "test_assembler.py",
         "test_benchmark.py",
         "test_device.py",
         "test_machine_code.py",

@@ -44,7 +44,7 @@ def test_bad_options_are_refused():
     [
         ({"driver_version": 0}, "no NVIDIA driver"),
         ({"driver_version": 11080}, "driver is for CUDA 11"),
-        ({"runtime_version": 13000}, "Replace it with cupy-cuda12x"),
+        ({"driver_version": 12090}, "Replace it with cupy-cuda12x"),
         ({"capabilities": ()}, "sees no GPU"),
         ({"capabilities": (75,)}, r"8\.0 or newer, but found Stand-in 0 \(7\.5\)"),
     ],

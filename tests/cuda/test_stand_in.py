@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from cuda.stand_in import arithmetic
 from cuda.stand_in.machine import CUDARuntimeError
 from treadle_interfaces import DeviceLostError
 
@@ -57,3 +58,31 @@ async def test_an_overrun_or_a_broken_hint_kills_the_context(backend, command, o
     backend.engine.session.driver.launch([command])
     with pytest.raises(DeviceLostError, match=fault):
         await backend.synchronize()
+
+
+async def test_a_kernel_that_is_unloaded_before_it_runs_kills_the_context(backend, command):
+    driver = backend.engine.session.driver
+    driver.launch([command])
+    driver.close()
+    with pytest.raises(DeviceLostError, match="has been unloaded"):
+        await backend.synchronize()
+
+
+@pytest.mark.parametrize(
+    ("product", "a", "b", "expected"),
+    [
+        (arithmetic.tf32_product, 1 + 2**-10 + 2**-11, 1, 1 + 2**-10),
+        (arithmetic.tf32x3_product, 1 + 2**-10 + 2**-11, 1, 1 + 2**-10 + 2**-11),
+        (arithmetic.tf32x3_product, 1 + 2**-12, 1 + 2**-12, 1 + 2**-11),
+        (arithmetic.tf32x3_product, np.inf, 1, np.inf),
+        (arithmetic.tf32x3_product, 1e30, -1e30, np.nan),
+    ],
+)
+def test_it_multiplies_as_tensor_cores_do(product, a, b, expected):
+    with np.errstate(all="ignore"):
+        np.testing.assert_equal(product(np.float32([a]), np.float32([b])), np.float32(expected))
+
+
+def test_it_divides_by_a_reciprocal_over_the_whole_range():
+    x = np.float32([41, 2.0**127, 2.0**-140])
+    assert arithmetic.quotient(x, x).tolist() == [1 - 2**-24, 1, 1]

@@ -70,12 +70,37 @@ def check_hidden_arguments(ptx: str, own_parameters: int) -> None:
         )
 
 
+def match_assembler(gpu: Gpu) -> None:
+    """A driver cannot load what the assembler of a later major version of CUDA makes.
+
+    Triton brings two assemblers, and from 3.9 takes CUDA 13's for Hopper whatever the driver.
+    The choice holds for the whole process, as the driver does.
+    """
+    from triton import knobs
+    from triton.backends.nvidia.compiler import get_ptxas, get_ptxas_version
+
+    def fits(assembler: Any) -> bool:
+        return int(assembler.version.split(".")[0]) <= gpu.cuda
+
+    if fits(get_ptxas(gpu.capability)):
+        return
+    older = knobs.nvidia.ptxas
+    if not fits(older):
+        raise KernelError(
+            f"cuda: Triton's assembler is from CUDA {older.version}, but the driver is for CUDA "
+            f"{gpu.cuda}. Update the driver, or set TRITON_PTXAS_PATH to a ptxas of CUDA {gpu.cuda}"
+        )
+    knobs.nvidia.ptxas_blackwell = older.path
+    get_ptxas_version.cache_clear()  # Triton's cache on disk is keyed by it.
+
+
 def build(variant: Variant, gpu: Gpu) -> Binary:
     """Triton keeps the result on disk. The pipeline is as deep as shared memory allows."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
+    match_assembler(gpu)
     kernel, found = variant.kernel, list(leaves(variant.arguments))
     types = map_leaves(lambda leaf: getattr(leaf, "type", "constexpr"), variant.arguments)
     constants = {path: leaf.value for path, leaf in found if isinstance(leaf, Constant)}

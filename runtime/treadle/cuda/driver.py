@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
@@ -15,7 +16,12 @@ from treadle.core.layout import Layout
 from treadle.core.lifetimes import releasing
 from treadle.core.process import Resident
 from treadle.tensors.memory import Block, Buffer
-from treadle_interfaces import BackendUnavailableError, DeviceLostError, KernelError
+from treadle_interfaces import (
+    BackendUnavailableError,
+    DeviceLostError,
+    KernelError,
+    NotInitializedError,
+)
 
 DEFAULT_SHARED_MEMORY = 48 << 10
 """A kernel must ask before it may use more."""
@@ -35,12 +41,33 @@ class Gpu(NamedTuple):
     processors: int
     shared_memory: int
     """The most that one program may have."""
+    cuda: int = 13
+    """The major version of CUDA that its driver is for."""
+
+
+class Loaded:
+    """A kernel or a graph, which `Driver.close` lets go of, whoever still holds this.
+
+    CuPy unloads one as its last reference goes, so a launch that is under way keeps it till done.
+    """
+
+    def __init__(self, resource: Any, needs: Sequence[Any] = ()) -> None:
+        self._held: tuple[Any, Sequence[Any]] | None = resource, needs
+
+    def hold(self) -> tuple[Any, Sequence[Any]]:
+        """CuPy's object, and those that must outlive its use."""
+        if (held := self._held) is None:
+            raise NotInitializedError("cuda: the backend has been shut down")
+        return held
+
+    def release(self) -> None:
+        self._held = None
 
 
 class Command(NamedTuple):
     """A kernel launch, with nothing left to work out."""
 
-    function: Any
+    function: Loaded
     grid: tuple[int, ...]
     block: tuple[int, ...]
     arguments: Sequence[np.generic]
@@ -91,6 +118,7 @@ def find_gpus() -> list[Gpu]:
             gpu["totalGlobalMem"],
             gpu["multiProcessorCount"],
             gpu["sharedMemPerBlockOptin"],
+            driver,
         )
         for index, gpu in enumerate(found)
     ]
@@ -114,8 +142,25 @@ class Driver(Resident):
         self._cuda = self._cupy.cuda
         self._failures = self._cuda.runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError
         self._lost: str | None = None
+        self._loaded: weakref.WeakSet[Loaded] = weakref.WeakSet()
         with self._current():
             self._stream = self._cuda.Stream(non_blocking=True)
+
+    def close(self) -> None:
+        """Unload every kernel and graph, once the device is idle.
+
+        Left to the collector, that could happen on any thread, and in the middle of a capture.
+        """
+        # What a lost device holds goes with the process.
+        with suppress(KernelError), self._current():
+            while self._loaded:
+                with suppress(KeyError):  # Another thread has dropped the last one.
+                    self._loaded.pop().release()
+
+    def _keep(self, resource: Any, needs: Sequence[Any] = ()) -> Loaded:
+        loaded = Loaded(resource, needs)
+        self._loaded.add(loaded)
+        return loaded
 
     def after_fork(self) -> None:
         self._lost = "CUDA does not survive fork. Start worker processes with spawn"
@@ -180,17 +225,17 @@ class Driver(Resident):
         with self._current():
             (self._stream if event is None else event).synchronize()
 
-    def load(self, cubin: bytes, name: str) -> Any:
+    def load(self, cubin: bytes, name: str) -> Loaded:
         with self._current():
             module = self._cuda.Module()
             module.load(cubin)
-            return module.get_function(name)
+            return self._keep(module.get_function(name))
 
-    def compile(self, source: str, name: str) -> Any:
+    def compile(self, source: str, name: str) -> Loaded:
         """Build CUDA source with NVRTC."""
         with self._current():
             try:
-                return self._cupy.RawKernel(source, name).kernel
+                return self._keep(self._cupy.RawKernel(source, name).kernel)
             except self._cuda.compiler.CompileException as error:
                 raise KernelError(f"{name} does not compile:\n{error}") from None
             except self._failures as error:
@@ -202,8 +247,8 @@ class Driver(Resident):
                     f"NVRTC does not run ({error}). Install the CUDA toolkit, or CuPy's ctk extra"
                 ) from error
 
-    def allow_shared_memory(self, function: Any, nbytes: int) -> None:
-        driver = self._cuda.driver
+    def allow_shared_memory(self, loaded: Loaded, nbytes: int) -> None:
+        driver, (function, _) = self._cuda.driver, loaded.hold()
         attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         with self._current():
             driver.funcSetAttribute(function.ptr, attribute, nbytes)
@@ -212,8 +257,9 @@ class Driver(Resident):
         with self._current():
             _issue(commands, self._stream)
 
-    def capture(self, commands: Iterable[Command]) -> Any:
+    def capture(self, commands: Sequence[Command]) -> Loaded:
         """A graph of the commands."""
+        kernels = [command.function.hold() for command in commands]  # CUDA's graph keeps none.
         with self._current():
             # A stream of its own, or what other threads launch meanwhile would be captured too.
             stream = self._cuda.Stream(non_blocking=True)
@@ -226,9 +272,10 @@ class Driver(Resident):
                 raise
             graph = stream.end_capture()
             graph.upload(self._stream)
-            return graph
+            return self._keep(graph, kernels)
 
-    def replay(self, graph: Any) -> None:
+    def replay(self, loaded: Loaded) -> None:
+        graph, _kernels = loaded.hold()
         with self._current():
             graph.launch(self._stream)
 
@@ -267,5 +314,6 @@ class Driver(Resident):
 
 
 def _issue(commands: Iterable[Command], stream: Any) -> None:
-    for function, grid, block, arguments, shared_memory in commands:
+    for loaded, grid, block, arguments, shared_memory in commands:
+        function, _ = loaded.hold()
         function(grid, block, arguments, shared_memory, stream)

@@ -120,6 +120,8 @@ class CudaEngine(Engine):
         with suppress(KernelError):
             self.synchronize()
         self.kernels.clear()
+        if self._session is not None:
+            self._session.driver.close()
         self._session = None
 
     def synchronize(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle.core.jobs import Job, current
 from treadle.cuda import compiler
-from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command, Driver
+from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command, Driver, Loaded
 from treadle.cuda.faults import Check, Faults
 from treadle.cuda.plan import Plan, Step
 from treadle.engine import Launch, Operands, Program
@@ -40,7 +40,7 @@ class Launcher:
         self.driver = driver
         self.faults = Faults(driver)
         self._checking = threading.Lock()
-        self._loaded: dict[compiler.Variant, tuple[Any, int]] = {}
+        self._loaded: dict[compiler.Variant, tuple[Loaded, int]] = {}
         self._submitted = 0
         self._mark = driver.mark()
 
@@ -68,7 +68,7 @@ class Launcher:
         if not commands:
             return lambda job: None
         start = partial(self.driver.replay, self.driver.capture(commands))
-        return _Replay(self, start, list(checks), commands)
+        return lambda job: self.submit(start, list(checks))
 
     def submit(self, start: Callable[[], None], checks: Sequence[Check]) -> None:
         """Queue work. Work that checks indices is waited for, so that its own call raises."""
@@ -85,7 +85,7 @@ class Launcher:
             earlier, self._mark = self._mark, self.driver.mark()
             self.driver.wait(earlier)
 
-    def load(self, variant: compiler.Variant) -> tuple[Any, int]:
+    def load(self, variant: compiler.Variant) -> tuple[Loaded, int]:
         """The kernel's function, and the shared memory that it needs."""
         if variant not in self._loaded:
             current.job.checkpoint()
@@ -95,18 +95,6 @@ class Launcher:
                 self.driver.allow_shared_memory(function, binary.shared_memory)
             self._loaded.setdefault(variant, (function, binary.shared_memory))
         return self._loaded[variant]
-
-
-@dataclass(frozen=True)
-class _Replay:
-    launcher: Launcher
-    start: Callable[[], None]
-    checks: Sequence[Check]
-    commands: Sequence[Command]
-    """Held because a graph does not keep its kernels loaded."""
-
-    def __call__(self, job: Job) -> None:
-        self.launcher.submit(self.start, self.checks)
 
 
 class _LoadedStep:

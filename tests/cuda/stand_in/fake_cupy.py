@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import weakref
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -118,6 +119,10 @@ def _streams(machine):
     class Graph:
         def __init__(self, work, device):
             self._work, self._device = work, device
+            machine.graphs += 1
+
+        def __del__(self):
+            machine.graphs -= 1
 
         def upload(self, stream):
             machine.enter(self._device)
@@ -163,10 +168,11 @@ def _streams(machine):
 
 def _kernels(machine):
     class Function:
-        def __init__(self, kernel):
+        def __init__(self, kernel, module=None):
             machine.enter()
+            self.module = module
             self._kernel, self._device = kernel, machine.thread.device
-            self.allowed_shared_memory, self.ptr = 48 << 10, self
+            self.ptr = SimpleNamespace(allowed_shared_memory=48 << 10)
 
         def __call__(self, grid, block, args, shared_mem=0, stream=None):
             kernel, args = self._kernel, list(args)
@@ -176,21 +182,33 @@ def _kernels(machine):
             given = list(map(m.parameter_of, args))
             assert given == kernel.parameters, f"{kernel.name} takes {kernel.parameters}: {given}"
             assert shared_mem >= kernel.shared_memory
-            if shared_mem > self.allowed_shared_memory or kernel.threads not in (
+            if shared_mem > self.ptr.allowed_shared_memory or kernel.threads not in (
                 None,
                 math.prod(block),
             ):
                 raise CUDADriverError(m.INVALID_VALUE, f"a bad launch of {kernel.name}")
             machine.launched.append(kernel.name)
-            stream.queue.add(lambda: kernel.run((*grid, 1, 1)[:3], block, args))
+            module = self.module and weakref.ref(self.module)  # Queued work keeps nothing loaded.
+
+            def run():
+                if module and module() is None:
+                    raise CUDARuntimeError(m.ILLEGAL_ADDRESS, f"{kernel.name} has been unloaded")
+                kernel.run((*grid, 1, 1)[:3], block, args)
+
+            stream.queue.add(run)
 
     class Module:
         def load(self, cubin):
             self._kernel = machine.binaries[int(cubin)]
+            machine.modules += 1
+
+        def __del__(self):
+            machine.modules -= 1
+            machine.unloaded_on.add(machine.thread.device)
 
         def get_function(self, name):
             assert name == self._kernel.name
-            return Function(self._kernel)
+            return Function(self._kernel, self)
 
     class RawKernel:
         def __init__(self, code, name):

@@ -70,7 +70,7 @@ class Machine:
         self.capabilities, self.memory, self.processors = capabilities, memory, processors
         self.assembler = assembler
         """With one, launches are checked against the parameters of really compiled code."""
-        self.driver_version = self.runtime_version = 12090
+        self.driver_version = self.runtime_version = 13000
         self.thread = _Thread()
         self.contexts = set()
         self.failure = None
@@ -78,6 +78,10 @@ class Machine:
         self.sources = {}
         """For each text of CUDA source, the kernels that stand for it."""
         self.binaries = []
+        self.modules = self.graphs = 0
+        """How many are loaded now."""
+        self.unloaded_on = set()
+        """The devices that were current as modules were unloaded."""
         self.streams = {}
         self._starts, self._allocations = [], {}
         self._lock = threading.RLock()
