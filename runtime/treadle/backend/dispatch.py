@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -32,7 +33,7 @@ from treadle_interfaces import (
 )
 
 _MAX_PREPARED = 2048
-"""Enough for the calls of several models. More would lengthen garbage collections."""
+"""Enough for the calls of several models."""
 _NOTHING = Program(lambda operands, job: None)
 """For a call whose outputs are empty. No engine is asked about one."""
 
@@ -155,9 +156,12 @@ class Dispatcher(DeviceState):
                 self.refuse(op.name, f"this op on {call.inputs}")
         layouts = layouts if program is None else program.writes(call)
         allocations = tuple([(layout, size_class(layout.nbytes)) for layout in layouts])
-        # An engine's program may lead anywhere. The rest holds only layouts and plain values.
-        mark_acyclic(key, call, call.args, call.outputs, allocations, *allocations)
         prepared = self._prepared[key] = Prepared(call, program, allocations)
+        # An engine's program may lead anywhere. The rest holds only layouts and plain values.
+        mark_acyclic(key, call, call.args, call.outputs, call.views, *call.views)
+        mark_acyclic(allocations, *allocations)
+        if not gc.is_tracked(program):
+            mark_acyclic(prepared)
         if len(self._prepared) > _MAX_PREPARED:
             self._prepared.popitem(last=False)
         return prepared

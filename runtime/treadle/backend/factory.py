@@ -242,7 +242,8 @@ class Factory:
             if not sizes.size:
                 raise ShapeError(f"kv_cache: every size must be positive, got {sizes.shape}")
         dispatcher = self._on("kv_cache", device)
-        layout = paged(*keys.shape, keys.dtype, values.shape[-1])
+        pages, page_size, kv_heads, dim = keys.shape
+        layout = paged(pages, page_size, kv_heads, dim, keys.dtype, values.shape[-1])
         buffer = dispatcher.reserve("kv_cache", layout, lasting=True)
         cache = Cache(layout, buffer, buffer.block.address)
         if buffer.block.starts_zeroed:  # Pages then become resident only as they are written.

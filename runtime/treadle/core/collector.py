@@ -7,6 +7,14 @@ know the same of our own objects.
 
 import ctypes
 import gc
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
@@ -18,3 +26,28 @@ def mark_acyclic(*objects: object) -> None:
     """
     for each in filter(gc.is_tracked, objects):
         _untrack(each)
+
+
+def acyclic_cache(size: int) -> Callable[[Callable[[*Args], T]], Callable[[*Args], T]]:
+    """Like `functools.lru_cache`, with its keys and results marked as acyclic."""
+
+    def decorate(make: Callable[[*Args], T]) -> Callable[[*Args], T]:
+        results: OrderedDict[Any, T] = OrderedDict()
+
+        @wraps(make, updated=())
+        def look_up(*args: *Args) -> T:
+            try:
+                results.move_to_end(args)
+                return results[args]
+            except KeyError:
+                pass
+            result = results.setdefault(args, make(*args))
+            mark_acyclic(args, result)
+            if len(results) > size:
+                with suppress(KeyError):  # Another thread has emptied it.
+                    results.popitem(last=False)
+            return result
+
+        return look_up
+
+    return decorate

@@ -6,11 +6,10 @@ Layouts are interned, so that one dictionary lookup finds the program for a call
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias
 
-from treadle.core.collector import mark_acyclic
+from treadle.core.collector import acyclic_cache
 from treadle_interfaces import DataType, OutOfRangeError, QuantType, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -18,7 +17,7 @@ Shape: TypeAlias = tuple[int, ...]
 MAX_DIMS = 32
 _MAX_ELEMENTS = 2**59  # Every byte offset then fits a signed 64-bit integer.
 _INTERNED = 2048
-"""Of each kind. One that was dropped is made again, and more would lengthen garbage collections."""
+"""Of each kind. One that was dropped is made again."""
 
 
 class Layout:
@@ -34,7 +33,6 @@ class Layout:
             size == 1 or stride == expected
             for size, stride, expected in zip(shape, strides, _row_major(shape), strict=True)
         )
-        mark_acyclic(self)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -109,17 +107,17 @@ class CacheLayout:
 
 AnyLayout: TypeAlias = Layout | QuantLayout | CacheLayout
 
-strided = lru_cache(_INTERNED)(Layout)
-quantized = lru_cache(_INTERNED)(QuantLayout)
-packed = lru_cache(_INTERNED)(PackedLayout)
-paged = lru_cache(_INTERNED)(CacheLayout)
+strided = acyclic_cache(_INTERNED)(Layout)
+quantized = acyclic_cache(_INTERNED)(QuantLayout)
+packed = acyclic_cache(_INTERNED)(PackedLayout)
+paged = acyclic_cache(_INTERNED)(CacheLayout)
 
 
 def _row_major(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@lru_cache(_INTERNED)
+@acyclic_cache(_INTERNED)
 def dense(shape: Shape, dtype: DataType) -> Layout:
     """The contiguous layout."""
     if len(shape) > MAX_DIMS:
@@ -165,7 +163,7 @@ def axis_index(op: str, axis: Any, shape: Shape, extra: int = 0) -> int:
     return operator.index(axis) % ndim
 
 
-@lru_cache(_INTERNED)
+@acyclic_cache(_INTERNED)
 def reshaped(layout: Layout, shape: Shape) -> tuple[Layout, bool]:
     """The layout with a new shape, and whether it still describes the same memory."""
     known = -prod(shape)
