@@ -4,7 +4,7 @@
 |---|---|
 | Find and read the file, and its external data | `files.py`, `tensors.py` |
 | Turn it into values and nodes, expand functions, and list what cannot run | `importing.py` |
-| Fold constants, and recognise what exporters spell out | `folding.py`, `rewrites/` |
+| Fold constants, and recognise what exporters spell out | `rewrites/` |
 | Store the weights | `weights.py` |
 | Run it, as graphs between the places where the host reads a tensor | `program.py` |
 | Compute each node | `operators/`, by the rules of `contract.py` |

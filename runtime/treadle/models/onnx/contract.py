@@ -21,8 +21,7 @@ NumPy array on the host. The annotation, with or without `| None`, says which th
 | `Either` | The value as it is |
 
 **Attributes** are the keyword-only parameters, with ONNX's names and defaults. Text is `str`, a
-list is a tuple, a tensor is a NumPy array, and a graph is a function from a list of values to a
-list of values.
+list is a tuple, a tensor is a NumPy array, and a graph is a `Body`.
 
 **Results** are a value, or a tuple or list of them. Either kind will do. `on.outputs` says how many
 the node has, and any beyond those are dropped.
@@ -48,7 +47,7 @@ What shows only in a run, such as a rank that the file leaves open, raises `Unsu
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -89,6 +88,8 @@ class Context:
         self.ops, self.factory, self.may_read = ops, factory, may_read
         self.outputs = 1
         """How many the running node has."""
+        self.last_read: tuple[TensorLike, Array] | None = None
+        """A tensor and its values, so that later nodes need not split to read it again."""
 
     def tensor(self, value: Any) -> TensorLike:
         """The value, on the device."""
@@ -100,6 +101,7 @@ class Context:
             return np.asarray(value)
         self.split()
         array: Array = value.to_numpy()
+        self.last_read = value, array
         return array
 
     def split(self) -> None:
@@ -113,6 +115,18 @@ class Context:
         if isinstance(value, np.ndarray | np.generic):
             return value.astype(dtype.numpy)
         return value if value.dtype is dtype else value.to_dtype(dtype)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A subgraph: a function from a list of values to a list of values."""
+
+    run: Callable[[Sequence[Any]], list[Any]]
+    outputs: list[tuple[DataType | None, tuple[int | None, ...] | None]]
+    """The dtype and shape of each, as far as they are known at load."""
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        return self.run(inputs)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 
 from numpy.typing import NDArray
 
-from treadle import DataType
+from treadle import DataType, QuantType
 
 Array: TypeAlias = NDArray[Any]
 
@@ -24,6 +24,8 @@ class Value:
     """As far as it is known at load. A constant's always is."""
     load: Callable[[], Array] | None = None
     """Gives a constant's elements. They are made only when needed, to keep the peak memory low."""
+    qtype: QuantType | None = None
+    """Of a weight that only `linear` reads. `load` then gives its blocks."""
 
     @classmethod
     def of(cls, name: str, array: Array) -> Self:

@@ -169,6 +169,8 @@ class _Importer:
         op = f"{proto.domain}.{proto.op_type}" if proto.domain else proto.op_type
         if proto.domain not in scope.opsets:
             raise self._damaged(f"it has no opset for {op!r:.200}")
+        if not proto.output:
+            raise self._damaged(f"a node of {op!r:.200} has no outputs")
         opset = scope.opsets[proto.domain]
         schema = schemas.find(proto, opset)
         if op == "Constant" and (tensor := schemas.constant_tensor(proto)) is not None:
@@ -201,7 +203,8 @@ class _Importer:
             if current.since_version != schema.since_version:
                 return [f"{node.op} of opset {node.opset} (convert it to {OLDEST_OPSET} or later)"]
         operator = find(node.op, node.opset)
-        if operator is None or (schema is None and "." not in node.op):
+        is_internal = node.op.startswith("treadle.")  # Only the rewrites make these.
+        if operator is None or is_internal or (schema is None and "." not in node.op):
             return [f"the operator {node.op:.200}"]
         return [f"{node.op} {reason:.200}" for reason in operator.refusals(node)]
 
@@ -216,8 +219,8 @@ class _Importer:
         """Give the node's outputs their types, where those can be known."""
         inferred: Iterable[TypeProto | None]
         if bodies := node.subgraphs():
-            last = bodies[0].outputs[len(bodies[0].outputs) - len(node.outputs) :]
-            inferred = [schemas.shapeless(self._types.get(value)) for value in last]
+            results = bodies[0].outputs[node.op == "Loop" :]  # A loop's first is its condition.
+            inferred = [schemas.shapeless(self._types.get(value)) for value in results]
         elif schema is None:
             inferred = [schemas.shapeless(kind) for kind in types[:1] if find(node.op, node.opset)]
         else:

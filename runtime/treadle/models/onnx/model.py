@@ -10,10 +10,19 @@ import anyio
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from treadle import ComputeBackend, DTypeLike, NotInitializedError, QuantLike
+from treadle import (
+    ComputeBackend,
+    DataType,
+    DTypeError,
+    DTypeLike,
+    NotInitializedError,
+    QuantLike,
+    quant,
+)
 from treadle.models.onnx.files import OnnxFile
 from treadle.models.onnx.importing import Imported, import_model
 from treadle.models.onnx.program import Program
+from treadle.models.onnx.rewrites import optimize
 from treadle.models.onnx.signature import TensorSpec, checked
 from treadle.models.onnx.weights import Weights
 from treadle.models.threads import in_thread
@@ -43,8 +52,11 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
         progress: bool = True,
     ) -> None:
         self.backend = backend
-        self._source, self._quantize, self._dtype = source, quantize, dtype
-        self._progress = progress
+        self._source, self._progress = source, progress
+        self._quantize = None if quantize is None else quant.encodable(quantize)
+        self._dtype = None if dtype is None else DataType.parse(dtype)
+        if self._dtype is not None and not self._dtype.is_float:
+            raise DTypeError(f"a model's dtype must be a float type, got {self._dtype}")
         self._state: _Loaded | None = None
 
     @asynccontextmanager
@@ -65,6 +77,7 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
     async def _load(self, weights: Weights) -> _Loaded:
         """The file's own copy of the weights is freed when this returns."""
         model = await in_thread(self._import)
+        await in_thread(optimize, model.graph, self.backend, self._quantize, self._dtype)
         constants = await in_thread(weights.store, model.graph)
         program = await in_thread(Program, self.backend, model.graph, constants)
         return _Loaded(MappingProxyType(model.inputs), MappingProxyType(model.outputs), program)

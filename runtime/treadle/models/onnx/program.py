@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from treadle import ComputeBackend, DataType
-from treadle.models.onnx.contract import Context, Split
-from treadle.models.onnx.form import Graph, Value
+from treadle.models.onnx.contract import Body, Context, Split
+from treadle.models.onnx.form import HOST_SIZE, Graph, Value
 from treadle.models.onnx.steps import Step
 
 MAX_VARIANTS = 64
@@ -73,6 +73,7 @@ class Program:
         numbers = {value: at for at, value in enumerate([*graph.inputs, *borrowed, *made], 2)}
         self._inputs = [numbers[value] for value in (*graph.inputs, *self.borrowed)]
         self._outputs = [numbers[value] for value in graph.outputs]
+        self._output_types = [(value.dtype, value.shape) for value in graph.outputs]
         self._constants: _Live = {numbers[x]: constants[x] for x in borrowed if x.is_constant}
         self._constants[_ABSENT] = None
 
@@ -118,9 +119,17 @@ class Program:
             live = {number: x for number, x in live.items() if self._last_uses[number] >= at}
             live.update({number: _restored(value) for number, value in made.items()})
             if at < end:
-                self._execute(self._context(may_read=True), self._instructions[at], live)
+                self._run_alone(self._instructions[at], live)
                 at += 1
         return self._values(self._outputs, live)
+
+    def _run_alone(self, instruction: _Instruction, live: _Live) -> None:
+        on = self._context(may_read=True)
+        self._execute(on, instruction, live)
+        if on.last_read is not None:
+            tensor, array = on.last_read
+            if tensor.dtype.is_integer and array.size <= HOST_SIZE:
+                live.update({number: array for number, x in live.items() if x is tensor})
 
     def _within_stretch(self, on: Context, inputs: Sequence[Any]) -> list[Any]:
         """Run as part of an enclosing graph's stretch, which any split ends."""
@@ -162,7 +171,7 @@ class Program:
         step, attributes, bodies, inputs, outputs, finished = instruction
         if bodies:
             attributes = attributes | {
-                name: partial(body._as_body, on, self._values(borrowed, live))
+                name: body._as_body(on, self._values(borrowed, live))
                 for name, (body, borrowed) in bodies.items()
             }
         results = step(on, self._values(inputs, live), attributes)
@@ -171,6 +180,6 @@ class Program:
         for number in finished:
             live.pop(number, None)
 
-    def _as_body(self, on: Context, borrowed: list[Any], inputs: Sequence[Any]) -> list[Any]:
-        given = [*inputs, *borrowed]
-        return self(given) if on.may_read else self._within_stretch(on, given)
+    def _as_body(self, on: Context, borrowed: list[Any]) -> Body:
+        run = self if on.may_read else partial(self._within_stretch, on)
+        return Body(lambda inputs: run([*inputs, *borrowed]), self._output_types)

@@ -22,10 +22,14 @@ class Weights:
         return {value: self._place(value) for value in graph.borrowed()}
 
     def _place(self, value: Value) -> Any:
-        if value.size <= HOST_SIZE:
+        if value.size <= HOST_SIZE and value.qtype is None:
             return value.array().copy()
         name = f"{self._prefix}.{len(self._names)}.{value.name}"
-        weight = self._store.put(name, value.array())
+        weight: Any
+        if value.qtype is None:
+            weight = self._store.put(name, value.array())
+        else:
+            weight = self._store.put_quantized(name, value.array(), value.qtype, value.sizes)
         with self._lock:
             self._names.append(name)
         if self._is_closed:

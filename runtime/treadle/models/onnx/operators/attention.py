@@ -1,0 +1,132 @@
+"""Attention: ONNX's operator, and the one that stands for what exporters spell out."""
+
+from functools import reduce
+from math import inf, prod
+from typing import Any, Literal
+
+import numpy as np
+
+from treadle import DataType, TensorLike
+from treadle.models.onnx.contract import FLOATS, Context, Either, Host, Tensor, operator
+
+_WIDEST_HEAD = 256
+"""That `ops.attention` takes on every backend."""
+
+
+def _heads(on: Context, x: TensorLike, count: int) -> TensorLike:
+    if x.ndim == 4:
+        return x
+    batch, length, width = x.shape
+    return on.ops.transpose(x.reshape((batch, length, count, width // count)), 1, 2)
+
+
+@operator("Attention", since=23, outputs=3, dtypes=FLOATS)
+def attention(
+    on: Context,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    nonpad_kv_seqlen: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: Literal[1] = 1,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A node that also asks for the scores runs by ONNX's definition."""
+    ops, is_flat = on.ops, q.ndim == 3
+    q, k, v = _heads(on, q, q_num_heads), _heads(on, k, kv_num_heads), _heads(on, v, kv_num_heads)
+    offset: Any = 0  # The first query's position among the keys.
+    if past_key is not None and past_value is not None:
+        offset = past_key.shape[2]
+        k, v = ops.concat([past_key, k], 2), ops.concat([past_value, v], 2)
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+
+    masks, bias = [], None
+    if attn_mask is not None:
+        is_bool = attn_mask.dtype is DataType.BOOL
+        if attn_mask.ndim and (missing := keys - attn_mask.shape[-1]) > 0:
+            attn_mask = ops.pad(attn_mask, (0, missing), value=False if is_bool else -inf)
+        masks, bias = ([attn_mask], None) if is_bool else ([], on.cast(attn_mask, "float32"))
+    causal = bool(is_causal) and nonpad_kv_seqlen is None and offset == keys - queries
+    ahead = 0 if is_causal and not causal else right_window_size
+    if nonpad_kv_seqlen is not None:
+        lengths = nonpad_kv_seqlen.reshape((-1, 1, 1, 1))
+        masks.append(on.factory.arange(keys) < lengths)
+        offset = lengths - queries
+    if max(ahead, left_window_size) >= 0:
+        distance = on.factory.arange(keys) - (on.factory.arange(queries)[:, None] + offset)
+        masks += [distance <= ahead] if ahead >= 0 else []
+        masks += [distance >= -left_window_size] if left_window_size >= 0 else []
+
+    mask = reduce(ops.logical_and, masks) if masks else None
+    values = on.cast(v, q.dtype)
+    y = ops.attention(q, k, values, mask, causal, scale, bias, softcap=softcap or None)
+    if is_flat:
+        y = ops.transpose(y, 1, 2).reshape((batch, queries, heads * v.shape[3]))
+    return y, k, v
+
+
+@operator("treadle.Attention")
+def spelled_out(
+    on: Context,
+    q: Tensor,
+    keys_turned: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    *factors: Either,
+    scale: float,
+    axis: int,
+    flattens: bool,
+    masks_nothing: bool,
+) -> Tensor:
+    """`softmax(q @ keys_turned * scale * factors + bias) @ v`, on whatever shapes those have.
+
+    Before opset 13, a softmax `flattens` the axes from `axis` on. Each of `factors` is one number.
+    """
+    ops = on.ops
+    scale *= prod(on.read(factor).item() for factor in factors)
+    scores = (*q.shape[:-1], keys_turned.shape[-1])
+    if (
+        q.ndim in (3, 4)
+        and axis in (-1, q.ndim - 1)
+        and q.shape[:-2] == keys_turned.shape[:-2] == v.shape[:-2]
+        and max(q.shape[-1], v.shape[-1]) <= _WIDEST_HEAD
+        and all(x is None or np.broadcast_shapes(x.shape, scores) == scores for x in (mask, bias))
+    ):
+        parts = [x if x.ndim == 4 else x[None] for x in (q, keys_turned.mT, v)]
+        mask, bias = (None, None) if masks_nothing else (mask, bias)
+        y = ops.attention(parts[0], parts[1], parts[2], mask, scale=scale, bias=bias)
+        return y if q.ndim == 4 else y[0]
+
+    x = on.cast(ops.matmul(q, keys_turned), "float32") * scale
+    x = x if bias is None else x + bias
+    x = x if mask is None else ops.where(mask, x, -inf)
+    rows = x.reshape((*x.shape[:axis], prod(x.shape[axis:]))) if flattens else x
+    return ops.matmul(on.cast(ops.softmax(rows, axis).reshape(x.shape), v.dtype), v)
+
+
+@operator("treadle.TurnMatrices")
+def turn_matrices(on: Context, x: Tensor, stacked: Host, final: Host) -> Tensor:
+    """Reshape to a stack of matrices, transpose each, and reshape. Where it can, it only views."""
+    stack = _resolved(stacked, x.shape)
+    turned = (*stack[:-2], stack[-1], stack[-2])
+    shape = _resolved(final, turned)
+    if stack[-2:] == x.shape[-2:] and shape == x.mT.shape:
+        return x.mT
+    return x.reshape(stack).mT.reshape(shape)
+
+
+def _resolved(shape: Host, before: tuple[int, ...]) -> tuple[int, ...]:
+    """`Reshape`'s result. A size of 0 is copied, and -1 takes what is left."""
+    sizes = [size or before[axis] for axis, size in enumerate(shape.tolist())]
+    return np.broadcast_to(0, before).reshape(sizes).shape

@@ -1,0 +1,34 @@
+"""From the graph that an exporter wrote to the one that a person would have."""
+
+from treadle import ComputeBackend, DataType, QuantType
+from treadle.models.onnx.form import Graph
+from treadle.models.onnx.rewrites import attention, cleanup, functions, precision, products
+from treadle.models.onnx.rewrites.quantized import QuantizedProducts
+from treadle.models.onnx.rewrites.rewriter import ANY_OP, rewrite
+
+
+def optimize(
+    graph: Graph, backend: ComputeBackend, quantize: QuantType | None, dtype: DataType | None
+) -> None:
+    """Change the graph in place. Only `quantize` and `dtype` change what it computes."""
+    formats = backend.capabilities().supported_quant_types
+    rewrite(graph, {"Identity": cleanup.identity, "Cast": cleanup.needless_cast})
+    # This comes before folding, which would turn the file's quantized weights into floats.
+    rewrite(graph, QuantizedProducts(formats, is_free=quantize is not None).rules())
+    rewrite(graph, {ANY_OP: cleanup.folding_constants(backend)})
+    rewrite(graph, {ANY_OP: cleanup.merging_repeats()})
+    rewrite(
+        graph, {"Add": functions.layer_norm, "Mul": functions.gelu, "Reshape": functions.group_norm}
+    )
+    rewrite(graph, {"MatMul": attention.attention, "Reshape": attention.turned_keys})
+    rewrite(
+        graph,
+        dict.fromkeys(["MatMul", "Gemm"], products.making_linears())
+        | {"Add": products.absorb, "Mul": products.absorb}
+        | {"BatchNormalization": products.batch_norm},
+    )
+    if quantize is not None:
+        rewrite(graph, {products.LINEAR: precision.quantizing(quantize)})
+    if dtype is not None:
+        # The CPU convolves in float32 whatever it is given, so there it would only lose bits.
+        rewrite(graph, precision.narrowing(dtype, with_convolutions=backend.is_accelerated))

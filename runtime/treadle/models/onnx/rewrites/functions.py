@@ -1,0 +1,98 @@
+"""Norms and GELU, where an exporter has spelled them out."""
+
+from math import pi, sqrt
+
+from treadle.models.onnx.form import Node, Value
+from treadle.models.onnx.rewrites.rewriter import Pattern, Rewriter, number
+
+
+def _half_of_x_times(factor: Pattern) -> Pattern:
+    return [
+        ("Mul", ("Mul", "x", factor), 0.5),
+        ("Mul", ("Mul", "x", 0.5), factor),
+        ("Mul", ("Mul", factor, 0.5), "x"),
+    ]
+
+
+_CUBE = [("Pow", "x", 3), ("Mul", ("Mul", "x", "x"), "x")]
+_ERF = "Erf", [("Div", "x", sqrt(2)), ("Mul", "x", sqrt(0.5))]
+_TANH = "Tanh", ("Mul", ("Add", "x", ("Mul", _CUBE, 0.044715)), sqrt(2 / pi))
+_GELUS = {"none": _half_of_x_times(("Add", _ERF, 1)), "tanh": _half_of_x_times(("Add", _TANH, 1))}
+
+
+def gelu(rewriter: Rewriter, node: Node) -> Value | None:
+    for approximate, pattern in _GELUS.items():
+        found = rewriter.match(node, pattern)
+        if found and _ranks_agree(found["x"], node.output):
+            return rewriter.add("Gelu", [found["x"]], node.output, approximate=approximate)
+    return None
+
+
+def _ranks_agree(x: Value, result: Value) -> bool:
+    """A constant of shape `[1]` turns a scalar into a vector."""
+    return x.shape != () or result.shape == ()
+
+
+_LAYER_NORM = (
+    "Add",
+    ("Mul", ("Div", "centred", ("Sqrt", ("Add", "variance", "epsilon"))), "weight"),
+    "bias",
+)
+_SQUARE = [("Pow", "x", 2), ("Mul", "x", "x")]
+
+
+def _averaged(rewriter: Rewriter, mean: Value | None) -> Value | None:
+    """What `mean` is the mean of, along the last axis."""
+    node = rewriter.producer(mean, "ReduceMean")
+    if node is None or not node.attributes.get("keepdims", 1) or not (x := node.input(0)):
+        return None
+    axes = node.attributes.get("axes") or (number(node.input(1)),)
+    return x if axes == (-1,) or (x.shape and axes == (len(x.shape) - 1,)) else None
+
+
+def _is_row(value: Value) -> bool:
+    return value.is_constant and len(value.sizes) == 1 and value.size > 1
+
+
+def layer_norm(rewriter: Rewriter, node: Node) -> Value | None:
+    for found in rewriter.matches(node.output, _LAYER_NORM):
+        weight, bias, epsilon = found["weight"], found["bias"], number(found["epsilon"])
+        subtraction = rewriter.producer(found["centred"], "Sub")
+        if not (subtraction and epsilon and epsilon > 0 and _is_row(weight) and _is_row(bias)):
+            continue
+        x, mean = subtraction.inputs
+        squares = rewriter.matches(_averaged(rewriter, found["variance"]), _SQUARE)
+        if _averaged(rewriter, mean) is x and any(s["x"] is found["centred"] for s in squares):
+            inputs = x, weight, bias
+            return rewriter.add("LayerNormalization", inputs, node.output, epsilon=epsilon)
+    return None
+
+
+_GROUP_NORM = (
+    "Reshape",
+    ("InstanceNormalization", ("Reshape", "x", "groups"), "ones", "zeros"),
+    "shape",
+)
+
+
+def group_norm(rewriter: Rewriter, node: Node) -> Value | None:
+    """Its reshapes would copy a convolution's result, whose channels lie side by side."""
+    found = rewriter.match(node, _GROUP_NORM)
+    if not found or not all(found[name].is_constant for name in ("groups", "ones", "zeros")):
+        return None
+    x, count = found["x"], found["ones"].size
+    shape = rewriter.producer(found["shape"], "Shape")
+    norm = rewriter.producer(node.inputs[0], "InstanceNormalization")
+    channels = x.shape[1] if x.shape and len(x.shape) > 2 else None
+    if (
+        norm
+        and shape
+        and (shape.inputs, shape.attributes) == ([x], {})
+        and channels
+        and channels % count == 0
+        and found["groups"].array().tolist() == [0, count, -1]
+        and (found["ones"].array() == 1).all()
+        and not found["zeros"].array().any()
+    ):
+        return rewriter.add("treadle.GroupNorm", [x], node.output, groups=count, **norm.attributes)
+    return None

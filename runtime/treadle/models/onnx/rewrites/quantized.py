@@ -1,0 +1,134 @@
+"""Products with weights that the file has quantized.
+
+Where one of Treadle's formats holds a weight exactly, it stays quantized, and its product is
+`precise`. Any other weight becomes floats.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from treadle import DataType, QuantType
+from treadle.models.onnx.form import Array, Node, Value
+from treadle.models.onnx.rewrites.products import LINEAR, as_product
+from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
+
+_DYNAMIC = "Mul", ("Cast", "sums"), ("Mul", "x_scale", "scale")
+_Q4_0_BLOCK = 32
+
+
+class QuantizedProducts:
+    """With `is_free`, the user has asked for quantized products, so rounding is Treadle's own."""
+
+    def __init__(self, formats: Collection[QuantType], is_free: bool) -> None:
+        self._formats, self._is_free = formats, is_free
+
+    def rules(self) -> dict[str, Rule]:
+        return {
+            "MatMul": self._dequantized,
+            "Gemm": self._dequantized,
+            "Mul": self._dynamic,
+            "com.microsoft.MatMulNBits": self._n_bits,
+        }
+
+    def _dequantized(self, rewriter: Rewriter, node: Node) -> Value | None:
+        """A product with a `DequantizeLinear` of a constant."""
+        product = as_product(node)
+        source = product and rewriter.producer(product.weight, "DequantizeLinear")
+        if not (product and source) or source.attributes.get("block_size"):
+            return None
+        codes, scale, zero = (source.input(at) for at in range(3))
+        is_per_row = source.attributes.get("axis", 1) % 2 == product.is_turned
+        if not (is_per_row or (scale and scale.is_constant and scale.size == 1)):
+            return None
+        weight = self._int8(codes, scale, zero, product.is_turned)
+        return weight and self._linear(rewriter, node, product.x, weight, product.bias)
+
+    def _dynamic(self, rewriter: Rewriter, node: Node) -> Value | None:
+        """`MatMulInteger` on a `DynamicQuantizeLinear`, and the scales that follow it."""
+        for found in rewriter.matches(node.output, _DYNAMIC):
+            product = rewriter.producer(found["sums"], "MatMulInteger")
+            rounding = product and rewriter.producer(product.inputs[0], "DynamicQuantizeLinear")
+            if not (product and rounding and (x := rounding.input(0))):
+                continue
+            if rounding.outputs[1:] != [found["x_scale"], product.input(2)]:
+                continue
+            if weight := self._int8(product.input(1), found["scale"], product.input(3), True):
+                if not self._is_free:
+                    x = rewriter.add_once("DequantizeLinear", rounding.outputs, x)
+                return self._linear(rewriter, node, x, weight, None)
+        return None
+
+    def _linear(
+        self, rewriter: Rewriter, node: Node, x: Value | None, weight: Value, bias: Value | None
+    ) -> Value:
+        is_precise = weight.qtype is not None and not self._is_free
+        return rewriter.add(LINEAR, [x, weight, bias], node.output, precise=is_precise)
+
+    def _int8(
+        self, codes: Value | None, scale: Value | None, zero: Value | None, is_turned: bool
+    ) -> Value | None:
+        """The `[out, in]` weight for a matrix of bytes with one scale, or one for each output."""
+        if not (codes and codes.is_constant and codes.dtype in (DataType.INT8, DataType.UINT8)):
+            return None
+        shape = codes.sizes[::-1] if is_turned else codes.sizes
+        if len(shape) != 2 or not codes.size or scale is None:
+            return None
+        rows = [each for each in (scale, zero) if each]
+        if not all(row.is_constant and row.shape in ((), (1,), shape[:1]) for row in rows):
+            return None
+        scales = np.broadcast_to(scale.array().astype("<f4"), shape[:1]).reshape(-1, 1).copy()
+
+        def levels() -> Array:
+            wide = (codes.array().T if is_turned else codes.array()).astype(np.int16)
+            return wide if zero is None else wide - zero.array().reshape(-1, 1)
+
+        def blocks() -> Array:
+            return np.hstack([scales.view(np.int8), levels().astype(np.int8)])
+
+        if QuantType.INT8 in self._formats and _fits_int8(levels()):
+            return Value(codes.name, None, shape, blocks, QuantType.INT8)
+        return Value(codes.name, DataType.FLOAT32, shape, lambda: levels() * scales)
+
+    def _n_bits(self, rewriter: Rewriter, node: Node) -> Value | None:
+        x, packed, scales, zeros, _, bias = (node.input(at) for at in range(6))
+        if not (packed and packed.is_constant and scales and scales.is_constant):
+            return None
+        sizes = {name: node.attributes.get(name, 4) for name in ("K", "N", "bits", "block_size")}
+        weight = None if zeros else self._q4_0(packed, scales, **sizes)
+        if weight is None:
+            like = Value(packed.name, scales.dtype)
+            weight = rewriter.add("treadle.UnpackNBits", [packed, scales, zeros], like, **sizes)
+        return self._linear(rewriter, node, x, weight, bias)
+
+    def _q4_0(
+        self, packed: Value, scales: Value, K: int, N: int, bits: int, block_size: int
+    ) -> Value | None:
+        """Its scales are float16, so others are rounded to that only with `is_free`."""
+        if (
+            QuantType.Q4_0 not in self._formats
+            or (bits, packed.dtype) != (4, DataType.UINT8)
+            or min(K, N, block_size) < 1
+            or block_size % _Q4_0_BLOCK
+            or K % block_size
+            or (packed.size * 2, scales.size * block_size) != (N * K, N * K)
+        ):
+            return None
+        exact = scales.array().astype(np.float32).reshape(-1, 1)
+        with np.errstate(all="ignore"):
+            halves = exact.astype("<f2")
+        if not np.allclose(halves, exact, rtol=2**-10 if self._is_free else 0, atol=0):
+            return None
+
+        def blocks() -> Array:
+            # ONNX pairs neighbours in a byte, and Q4_0 pairs code i with code i + 16.
+            pairs = packed.array().reshape(-1, _Q4_0_BLOCK // 2)
+            codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(-1, 2, _Q4_0_BLOCK // 2)
+            heads = halves.view(np.uint8).repeat(block_size // _Q4_0_BLOCK, 0)
+            return np.hstack([heads, codes[:, 0] | (codes[:, 1] << 4)])
+
+        return Value(packed.name, None, (N, K), blocks, QuantType.Q4_0)
+
+
+def _fits_int8(levels: Array) -> bool:
+    return bool(levels.min() >= -128 and levels.max() <= 127)
