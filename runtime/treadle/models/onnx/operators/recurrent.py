@@ -1,0 +1,198 @@
+"""`RNN`, `GRU` and `LSTM`, unrolled over time. All steps' inputs go through one product first."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
+
+from treadle import ShapeError
+from treadle.models.onnx.contract import Context, Tensor, operator
+from treadle.models.onnx.form import Node
+
+Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
+_Activation: TypeAlias = Callable[[Tensor], Tensor]
+
+_ACTIVATIONS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
+
+
+class _Side(NamedTuple):
+    """What a step needs of one direction."""
+
+    number: int
+    recurrence: Tensor
+    bias: Tensor
+    activations: list[_Activation]
+
+
+_Cell: TypeAlias = Callable[[_Side, Tensor, list[Tensor]], list[Tensor]]
+"""From a step's projected input and the states, the hidden one first, to the next states."""
+
+
+def _other_activations(node: Node) -> str | None:
+    others = sorted(set(node.attributes.get("activations", ())) - set(_ACTIVATIONS))
+    return f"with activations={others}" if others else None
+
+
+def _activation(on: Context, name: str, clip: float | None) -> _Activation:
+    function: _Activation = getattr(on.ops, _ACTIVATIONS[name])
+    return function if clip is None else lambda x: function(on.ops.clip(x, -clip, clip))
+
+
+class _Layer(NamedTuple):
+    """The inputs and attributes that the three operators share."""
+
+    x: Tensor
+    weights: Tensor
+    recurrences: Tensor
+    biases: Tensor | None
+    lengths: Tensor | None
+    direction: Direction
+    layout: int
+    hidden_size: int | None
+    clip: float | None
+
+    def run(
+        self,
+        on: Context,
+        cell: _Cell,
+        initial: Sequence[Tensor | None],
+        activations: Sequence[str],
+        usual: list[str],
+    ) -> list[Tensor]:
+        """Every step's hidden state, and then each last state."""
+        sides, gates, width = self.recurrences.shape
+        if sides != 1 + (self.direction == "bidirectional") or width != (self.hidden_size or width):
+            raise ShapeError(f"R is {self.recurrences.shape}, which does not fit its attributes")
+        turned = partial(on.ops.transpose, axis0=0, axis1=self.layout)
+        x = turned(self.x)
+        zeros = on.factory.zeros((sides, x.shape[1], width), x.dtype)
+        starts = [zeros if state is None else turned(state) for state in initial]
+        biases = (
+            on.factory.zeros((sides, 2 * gates), x.dtype) if self.biases is None else self.biases
+        )
+        functions = [_activation(on, name, self.clip) for name in activations or usual * sides]
+
+        results = []
+        for at in range(sides):
+            own = functions[at * len(usual) : (at + 1) * len(usual)]
+            side = _Side(at, self.recurrences[at], biases[at, gates:], own)
+            projected = on.ops.linear(x, self.weights[at], biases[at, :gates])
+            results.append(self._unrolled(on, cell, side, projected, [each[at] for each in starts]))
+        histories, *last = zip(*results, strict=True)
+        history = on.ops.stack(histories, 1)
+        if self.layout:
+            history = on.ops.permute(history, (2, 0, 1, 3))
+        return [history, *(on.ops.stack(state, self.layout) for state in last)]
+
+    def _unrolled(
+        self, on: Context, cell: _Cell, side: _Side, projected: Tensor, states: list[Tensor]
+    ) -> list[Tensor]:
+        order = -1 if side.number or self.direction == "reverse" else 1
+        history = []
+        for time in range(len(projected))[::order]:
+            following = cell(side, projected[time], states)
+            output = following[0]
+            if self.lengths is not None:  # A sequence that has ended keeps its states.
+                is_running = (self.lengths > time)[:, None]
+                output = on.ops.where(is_running, output, 0.0)
+                following = list(map(partial(on.ops.where, is_running), following, states))
+            history.append(output)
+            states = following
+        return [on.ops.stack(history[::order]), *states]
+
+
+@operator("RNN", since=7, outputs=2, check=_other_activations)
+def rnn(
+    on: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+) -> list[Tensor]:
+    def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (f,), (hidden,) = side.activations, states
+        return [f(projected + on.ops.linear(hidden, side.recurrence, side.bias))]
+
+    layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, clip)
+    return layer.run(on, cell, [initial], activations, ["Tanh"])
+
+
+@operator("GRU", since=7, outputs=2, check=_other_activations)
+def gru(
+    on: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial: Tensor | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> list[Tensor]:
+    def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (f, g), (hidden,) = side.activations, states
+        width = hidden.shape[1]
+        gates, new = slice(2 * width), slice(2 * width, None)
+
+        def recurrent(state: Tensor, rows: slice) -> Tensor:
+            return on.ops.linear(state, side.recurrence[rows], side.bias[rows])
+
+        opened = f(projected[:, gates] + recurrent(hidden, gates))
+        update, reset = on.ops.split(opened, [width] * 2, 1)
+        if linear_before_reset:
+            recalled = reset * recurrent(hidden, new)
+        else:
+            recalled = recurrent(reset * hidden, new)
+        return [(1 - update) * g(projected[:, new] + recalled) + update * hidden]
+
+    layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, clip)
+    return layer.run(on, cell, [initial], activations, ["Sigmoid", "Tanh"])
+
+
+@operator("LSTM", since=7, outputs=3, check=_other_activations)
+def lstm(
+    on: Context,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_hidden: Tensor | None = None,
+    initial_cell: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    input_forget: Literal[0] = 0,
+) -> list[Tensor]:
+    def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (f, g, h), (hidden, memory) = side.activations, states
+        width = hidden.shape[1]
+        gates = projected + on.ops.linear(hidden, side.recurrence, side.bias)
+        enter, leave, forget, new = on.ops.split(gates, [width] * 4, 1)
+        if peepholes is not None:
+            to_enter, to_leave, to_forget = on.ops.split(peepholes[side.number], [width] * 3)
+            enter, forget = enter + to_enter * memory, forget + to_forget * memory
+        memory = f(forget) * memory + f(enter) * g(new)
+        if peepholes is not None:
+            leave = leave + to_leave * memory
+        return [f(leave) * h(memory), memory]
+
+    layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, clip)
+    initial = [initial_hidden, initial_cell]
+    return layer.run(on, cell, initial, activations, ["Sigmoid", "Tanh", "Tanh"])
