@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from treadle import ShapeError
 from treadle.models.onnx.contract import Context, Either, Host, Tensor, operator
+from treadle.models.onnx.form import Node
 from treadle.models.onnx.operators.indexing import scatter_rows
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -111,7 +112,16 @@ def _argmax_pool(
     return positions
 
 
-@operator("AveragePool")
+def _has_no_agreed_divisor(node: Node) -> str | None:
+    """ONNX's own case counts a dilated window's overhang, and ONNX Runtime does not."""
+    given = node.attributes
+    is_dilated = max(given.get("dilations", ()), default=1) > 1
+    if is_dilated and given.get("ceil_mode") and given.get("count_include_pad"):
+        return "with dilations, ceil_mode and count_include_pad together"
+    return None
+
+
+@operator("AveragePool", check=_has_no_agreed_divisor)
 def average_pool(
     on: Context,
     x: Tensor,

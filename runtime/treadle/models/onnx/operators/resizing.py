@@ -107,7 +107,8 @@ def cubic_weights(distance: Either, a: float) -> tuple[Either, Either]:
 
 def _cubic(distance: Array, a: float) -> Array:
     near, far = cubic_weights(distance, a)
-    return np.where(distance <= 1, near, far * (distance < 2))
+    weights: Array = np.where(distance <= 1, near, far * (distance < 2))
+    return weights
 
 
 def _taps(
