@@ -132,7 +132,7 @@ class Source:
         return self._path
 
     def _inside(self, name: str) -> Path:
-        if not isinstance(name, str) or not _stays_inside(name):
+        if not isinstance(name, str) or not stays_inside(name):
             raise self._error(f"{name!r:.200} is not the name of a file within the model")
         return self._folder / name
 
@@ -172,7 +172,7 @@ def _hub_name(name: str) -> re.Match[str] | None:
     parts = _HUB_NAME.fullmatch(revision_last)
     if parts is None or parts["repo"].endswith((".gguf", ".safetensors", ".json")):
         return None
-    if parts["file"] and (os.path.isdir(parts["repo"]) or not _stays_inside(parts["file"])):
+    if parts["file"] and (os.path.isdir(parts["repo"]) or not stays_inside(parts["file"])):
         return None
     return parts
 
@@ -267,7 +267,7 @@ def _choices(folder: Path, models: list[Path]) -> str:
     return ", ".join(model.relative_to(folder).as_posix() for model in models)
 
 
-def _stays_inside(name: str) -> bool:
+def stays_inside(name: str) -> bool:
     """On any system, since the name may come from a stranger's file."""
     paths = PurePosixPath(name), PureWindowsPath(name)
     return name.isprintable() and not any(path.anchor or ".." in path.parts for path in paths)

@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from treadle import MissingFileError, WeightFileError
 from treadle.models.errors import ModelError
-from treadle.models.source import _stays_inside
+from treadle.models.source import stays_inside
 
 if TYPE_CHECKING:
     from treadle.models.hub import Snapshot
@@ -37,7 +37,7 @@ class OnnxFile:
         if os.path.lexists(self.path):
             return
         parts = _HUB_FILE.fullmatch(self.name) if isinstance(source, str) else None
-        if parts is None or os.path.isdir(parts["repo"]) or not _stays_inside(parts["file"]):
+        if parts is None or os.path.isdir(parts["repo"]) or not stays_inside(parts["file"]):
             raise MissingFileError(
                 f"{self.name!r} is not a file. Check the path. "
                 "A Hub name is owner/model/file.onnx, with an optional @revision"
@@ -95,7 +95,7 @@ class OnnxFile:
         return target
 
     def _beside(self, location: str) -> Path:
-        if not isinstance(location, str) or not _stays_inside(location):
+        if not isinstance(location, str) or not stays_inside(location):
             raise self._outside(location)
         return self.path.parent / location
 
