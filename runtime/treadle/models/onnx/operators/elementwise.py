@@ -176,6 +176,11 @@ def leaky_relu(on: Context, x: Tensor, *, alpha: float = 0.01) -> Tensor:
     return on.ops.where(x < 0, x * alpha, x)
 
 
+@operator("PRelu", since=9)
+def prelu(on: Context, x: Tensor, slope: Tensor) -> Tensor:
+    return on.ops.where(x < 0, x * slope, x)
+
+
 @operator("Gelu")
 def gelu(on: Context, x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     return on.ops.gelu(x, approximate)

@@ -124,6 +124,15 @@ def batch_norm(
     return on.cast((x - mean) * (scale / on.ops.sqrt(variance + epsilon)) + bias, x.dtype)
 
 
+@operator("MeanVarianceNormalization")
+def standardize(
+    on: Context, x: Tensor, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+) -> Either:
+    wide, chosen = on.cast(x, "float32"), axes or None
+    deviation = on.ops.sqrt(on.ops.var(wide, chosen, keepdims=True))
+    return on.cast((wide - wide.mean(chosen, keepdims=True)) / (deviation + epsilon), x.dtype)
+
+
 @operator("LpNormalization")
 def lp_norm(on: Context, x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Either:
     wide = on.cast(x, "float32")

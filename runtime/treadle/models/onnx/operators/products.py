@@ -20,7 +20,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    product = on.ops.matmul(a.T if transA else a, b, transpose_b=bool(transB))
+    product = on.ops.matmul(a.mT if transA and a.ndim > 1 else a, b, transpose_b=bool(transB))
     if alpha != 1:
         product = product * alpha
     if c is None or not beta:

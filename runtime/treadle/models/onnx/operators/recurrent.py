@@ -174,12 +174,13 @@ def lstm(
     peepholes: Tensor | None = None,
     *,
     activations: tuple[str, ...] = (),
-    clip: float | None = None,
     direction: Direction = "forward",
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
     input_forget: Literal[0] = 0,
 ) -> list[Tensor]:
+    """It refuses `clip`, which ONNX's text applies to the cell too and ONNX Runtime does not."""
+
     def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
         (f, g, h), (hidden, memory) = side.activations, states
         width = hidden.shape[1]
@@ -193,6 +194,6 @@ def lstm(
             leave = leave + to_leave * memory
         return [f(leave) * h(memory), memory]
 
-    layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, clip)
+    layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, None)
     initial = [initial_hidden, initial_cell]
     return layer.run(on, cell, initial, activations, ["Sigmoid", "Tanh", "Tanh"])

@@ -12,13 +12,16 @@ def optimize(
 ) -> None:
     """Change the graph in place. Only `quantize` and `dtype` change what it computes."""
     formats = backend.capabilities().supported_quant_types
+    rewrite(graph, {"CastLike": cleanup.cast_like})
     rewrite(graph, {"Identity": cleanup.identity, "Cast": cleanup.needless_cast})
     # This comes before folding, which would turn the file's quantized weights into floats.
     rewrite(graph, QuantizedProducts(formats, is_free=quantize is not None).rules())
     rewrite(graph, {ANY_OP: cleanup.folding_constants(backend)})
     rewrite(graph, {ANY_OP: cleanup.merging_repeats()})
     rewrite(
-        graph, {"Add": functions.layer_norm, "Mul": functions.gelu, "Reshape": functions.group_norm}
+        graph,
+        {"Add": functions.layer_norm, "Mul": functions.gelu}
+        | {"Reshape": functions.group_norm, "Sub": functions.log_softmax},
     )
     rewrite(graph, {"MatMul": attention.attention, "Reshape": attention.turned_keys})
     rewrite(

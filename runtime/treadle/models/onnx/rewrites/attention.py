@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.models.onnx.form import Node, Value
+from treadle.models.onnx.rewrites.functions import reduced
 from treadle.models.onnx.rewrites.rewriter import Rewriter, number
 
-_GUARDED = "Where", ("IsNaN", "shares"), 0, "shares"
-"""PyTorch's zeros for a query that sees no key. `ops.attention` gives those by itself."""
+_GUARDED = "Where", [("IsNaN", "shares"), ("Equal", "largest_bias", -inf)], 0, "shares"
+"""PyTorch's and ONNX's zeros for a query that sees no key. `ops.attention` gives those too."""
 _SWAMPS_ANY_SCORE = -1e30
 """Adding a score to a number below this leaves it as it is."""
 
@@ -88,6 +89,9 @@ def attention(rewriter: Rewriter, node: Node) -> Value | None:
     if softmax is None:
         return None
     scores, bias = _split_off_bias(rewriter, softmax.inputs[0])
+    largest = guarded and guarded.get("largest_bias")
+    if largest and reduced(rewriter, largest, "ReduceMax") != (bias, -1):
+        return None
     scaled = _unscaled(rewriter, scores)
     product = rewriter.sole_producer(scaled.value, "MatMul")
     if product is None:

@@ -26,6 +26,12 @@ def needless_cast(rewriter: Rewriter, node: Node) -> Value | None:
     return x if x and x.dtype is DTYPES[node.attributes["to"]] else None
 
 
+def cast_like(rewriter: Rewriter, node: Node) -> Value | None:
+    """As a plain cast, it folds even if the value that gives its type is no constant."""
+    codes = [code for code, dtype in DTYPES.items() if dtype is node.output.dtype]
+    return rewriter.add("Cast", node.inputs[:1], node.output, to=codes[0]) if codes else None
+
+
 def merging_repeats() -> Rule:
     """Of equal nodes in one graph, the first serves for all.
 

@@ -1,4 +1,4 @@
-"""Norms and GELU, where an exporter has spelled them out."""
+"""Norms, GELU and log-softmax, where an exporter has spelled them out."""
 
 from math import pi, sqrt
 
@@ -41,13 +41,21 @@ _LAYER_NORM = (
 _SQUARE = [("Pow", "x", 2), ("Mul", "x", "x")]
 
 
-def _averaged(rewriter: Rewriter, mean: Value | None) -> Value | None:
-    """What `mean` is the mean of, along the last axis."""
-    node = rewriter.producer(mean, "ReduceMean")
+def reduced(rewriter: Rewriter, result: Value | None, op: str) -> tuple[Value, int] | None:
+    """What `op` reduced along one axis that it kept, and that axis. The last is -1."""
+    node = rewriter.producer(result, op)
     if node is None or not node.attributes.get("keepdims", 1) or not (x := node.input(0)):
         return None
-    axes = node.attributes.get("axes") or (number(node.input(1)),)
-    return x if axes == (-1,) or (x.shape and axes == (len(x.shape) - 1,)) else None
+    axis, *others = node.attributes.get("axes") or (number(node.input(1)),)
+    if axis is None or others:
+        return None
+    return x, -1 if x.shape and axis == len(x.shape) - 1 else int(axis)
+
+
+def _averaged(rewriter: Rewriter, mean: Value | None) -> Value | None:
+    """What `mean` is the mean of, along the last axis."""
+    found = reduced(rewriter, mean, "ReduceMean")
+    return found[0] if found and found[1] == -1 else None
 
 
 def _is_row(value: Value) -> bool:
@@ -65,6 +73,19 @@ def layer_norm(rewriter: Rewriter, node: Node) -> Value | None:
         if _averaged(rewriter, mean) is x and any(s["x"] is found["centred"] for s in squares):
             inputs = x, weight, bias
             return rewriter.add("LayerNormalization", inputs, node.output, epsilon=epsilon)
+    return None
+
+
+def log_softmax(rewriter: Rewriter, node: Node) -> Value | None:
+    """Step by step, its sum rounds away all that a likely class's result is made of."""
+    found = rewriter.match(node, ("Sub", ("Sub", "x", "largest"), ("Log", "sum")))
+    total = found and reduced(rewriter, found["sum"], "ReduceSum")
+    if not (found and total and (exp := rewriter.producer(total[0], "Exp"))):
+        return None
+    x, axis = found["x"], total[1]
+    is_shifted = reduced(rewriter, found["largest"], "ReduceMax") == (x, axis)
+    if is_shifted and exp.inputs[0] is node.inputs[0]:
+        return rewriter.add("LogSoftmax", [x], node.output, axis=axis)
     return None
 
 
