@@ -160,6 +160,7 @@ def _binary(NAME: tl.constexpr, a, b):
 
 @triton.jit
 def _term(values, TERM: tl.constexpr):
+    """Triton 3.6 passes text or an object to a function only if it is wrapped in `constexpr`."""
     if TERM.primitive == "constant":
         result = tl.full((), TERM.number, TERM.target)
     elif TERM.primitive == "convert":
@@ -169,9 +170,9 @@ def _term(values, TERM: tl.constexpr):
     elif TERM.primitive == "fma":
         result = values[TERM.first] * values[TERM.second] + values[TERM.third]
     elif TERM.second is None:
-        result = _unary(TERM.primitive, values[TERM.first])
+        result = _unary(tl.constexpr(TERM.primitive), values[TERM.first])
     else:
-        result = _binary(TERM.primitive, values[TERM.first], values[TERM.second])
+        result = _binary(tl.constexpr(TERM.primitive), values[TERM.first], values[TERM.second])
     return result
 
 
@@ -184,7 +185,7 @@ def map_elements(out, operands, sizes, count, PROGRAM: tl.constexpr, BLOCK: tl.c
     for at in tl.static_range(len(operands)):
         values += (load(operands[at], index, live),)
     for at in tl.static_range(len(PROGRAM.terms)):
-        values += (_term(values, PROGRAM.terms[at]),)
+        values += (_term(values, tl.constexpr(PROGRAM.terms[at])),)
     store(out, index, values[len(values) - 1], live)
 
 
