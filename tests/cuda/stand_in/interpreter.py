@@ -127,6 +127,15 @@ def _extreme(self, tile, val_reduce_op, idx_reduce_op=None):
     return self.to_tensor(result, tile.dtype)
 
 
+def _call(self, *args, **named):
+    """The compiler sees through a `constexpr` to an object's fields, and the stock one does not."""
+
+    def opened(x):
+        return x.value if isinstance(x, tl.constexpr) and dataclasses.is_dataclass(x.value) else x
+
+    return self.rewrite()(*map(opened, args), **named)
+
+
 _builder.create_masked_load = _checked(_builder.create_masked_load, mask_at=0)
 _builder.create_masked_store = _checked(_builder.create_masked_store, mask_at=1)
 _builder.create_inline_asm = _inline_asm
@@ -149,7 +158,7 @@ libdevice.cospi = _library_function(lambda x: np.cos(np.pi * x))
 
 # Stock Triton patches the language again at every call of a helper, which is most of its time.
 stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
-stock.InterpretedFunction.__call__ = lambda self, *args, **named: self.rewrite()(*args, **named)
+stock.InterpretedFunction.__call__ = _call
 
 # Triton 3.6 calls `int` on a one-element array, which NumPy 2.4 refuses.
 tl.tensor.__index__ = lambda self: int(self.handle.data.item())
