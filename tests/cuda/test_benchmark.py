@@ -46,9 +46,9 @@ def test_a_stage_that_fails_crashes_or_hangs_hides_no_other(part, monkeypatch, c
 
 
 def test_each_half_of_the_run_fits_in_ten_minutes(part):
-    command, grace = part("__main__"), 2 * part("processes").GRACE
+    command, grace = part("__main__"), part("processes").GRACE
     for half in ["smoke", *command.GROUPS["timings"]], ["tests", "exhaustive"]:
-        assert sum(command.LIMITS[name] for name in half) + grace < 600
+        assert sum(command.LIMITS[name] + grace for name in half) < 600
     assert {"smoke", *command.TIMINGS} == set(part("stage").STAGES)
 
 
