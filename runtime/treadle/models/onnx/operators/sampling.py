@@ -114,6 +114,7 @@ def roi_align(
             samples = sampling_ratio or max(ceil(length / bins), 0)
             if bins * samples > _MOST_SAMPLES:
                 raise OutOfRangeError(f"a region has over {_MOST_SAMPLES:,} samples along an axis")
+            on.factory.empty((bins, size))  # The memory limit would not see the host's copy.
             matrices.append(on.tensor(_bin_weights(start, length, bins, samples, size)))
         down, across = matrices
         regions.append((down @ on.cast(x[image], "float32") @ across.T)[None])
