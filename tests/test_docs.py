@@ -12,6 +12,7 @@ from pathlib import Path
 import anyio
 import gguf
 import numpy as np
+import onnx
 import prometheus_client
 import pytest
 from safetensors.numpy import save_file
@@ -21,7 +22,8 @@ from cuda import stand_in
 from server.harness import listening, tiny_app, write_models
 from treadle import DataType
 from treadle.cli.model_options import DEFAULT_MODEL
-from treadle.models import Encoder, LanguageModel
+from treadle.models import Encoder, LanguageModel, OnnxModel
+from treadle.models.onnx.contract import OPERATORS
 from treadle.ops import PUBLIC
 from treadle.serving import Batcher, Scheduler
 from treadle_testkit import MockBackend, random_quantized
@@ -112,6 +114,19 @@ def encoders_page():
 @pytest.fixture
 def generation_page(encoders_page):
     return encoders_page
+
+
+@pytest.fixture
+def onnx_page(host_backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    classifier = """
+        <ir_version: 10, opset_import: ["" : 17]>
+        classifier (float[batch, 3, height, width] pixels) => (float[batch, 3] logits) {
+            logits = ReduceMean <axes = [2, 3], keepdims = 0> (pixels)
+        }
+    """
+    onnx.save(onnx.parser.parse_model(classifier), "classifier.onnx")
+    return {"backend": host_backend, "OnnxModel": OnnxModel, "treadle": treadle}
 
 
 @pytest.fixture
@@ -257,6 +272,17 @@ def test_the_support_table_follows_the_rules_and_the_capabilities(host_backend, 
     table = "\n".join(["| Ops | CPU | CUDA | Mock |", "|---|---|---|---|", *lines])
     if f"\n\n{table}\n\n" not in read(ROOT / "docs/ops.md"):
         pytest.fail(f"docs/ops.md should have this table:\n{table}", pytrace=False)
+
+
+def test_the_table_of_onnx_operators_follows_the_code():
+    rows = defaultdict(list)
+    for name, (operator, *_) in sorted(OPERATORS.items()):
+        if not name.startswith("treadle."):  # Only rewrites make those.
+            rows[operator.function.__module__.rpartition(".")[2]].append(name)
+    lines = [f"| {file.capitalize()} | `{' '.join(rows[file])}` |" for file in sorted(rows)]
+    table = "\n".join(["| Kind | Operators |", "|---|---|", *lines])
+    if f"\n\n{table}\n\n" not in read(ROOT / "docs/onnx.md"):
+        pytest.fail(f"docs/onnx.md should have this table:\n{table}", pytrace=False)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

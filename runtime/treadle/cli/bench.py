@@ -1,4 +1,4 @@
-"""Time this machine's quantized products."""
+"""Time an ONNX model, or this machine's quantized products."""
 
 import argparse
 import statistics
@@ -8,16 +8,37 @@ from functools import partial
 import numpy as np
 
 from treadle import registry
+from treadle.cli.model_options import count
 from treadle.cli.text import printable
+from treadle.core.extras import require_extra
 from treadle.quant import quantize
-from treadle_interfaces import ComputeBackend, QuantType, TensorLike
+from treadle_interfaces import ComputeBackend, InvalidArgumentError, QuantType, TensorLike
 
 _SIZE, _DISTINCT_ROWS, _ROUNDS = 4096, 64, 7
 _BEYOND_CACHE = 300 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", metavar="MODEL.onnx", help="a path or a Hub name")
     parser.add_argument("--backend", metavar="NAME", help="default: the best available")
+    model = parser.add_argument_group("with a model")
+    model.add_argument(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="AXIS=N",
+        help="of a dynamic axis (default: 1 for an input's first, and 128 for the others)",
+    )
+    model.add_argument("--quantize", metavar="TYPE", help="for its products, such as int8")
+    model.add_argument("--dtype", metavar="TYPE", help="for its products, such as bfloat16")
+
+
+def _size(text: str) -> tuple[str, int]:
+    axis, _, size = text.rpartition("=")
+    if not axis:
+        raise argparse.ArgumentTypeError(f"expected AXIS=N, such as batch=8, got {text!r}")
+    return axis, count(size)
 
 
 async def _seconds(backend: ComputeBackend, rows: int, names: list[str]) -> float:
@@ -39,7 +60,21 @@ async def _seconds(backend: ComputeBackend, rows: int, names: list[str]) -> floa
 
 
 async def run(options: argparse.Namespace) -> None:
+    if options.model is not None:
+        require_extra("onnx")
+    elif options.size or options.quantize or options.dtype:
+        raise InvalidArgumentError("--size, --quantize and --dtype need a model. Name an ONNX file")
     backend = registry.create(options.backend) if options.backend else await registry.select()
+    if options.model is None:
+        await _time_products(backend)
+        return
+    from treadle.cli import bench_model
+
+    async with backend:
+        await bench_model.run(backend, options)
+
+
+async def _time_products(backend: ComputeBackend) -> None:
     values = np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, _SIZE), np.float32)
     async with backend:
         print(printable(f"{backend.name} on {backend.device_name}, {_SIZE} x {_SIZE} weights"))

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from anyio.to_thread import run_sync
 
-from treadle.cli.extras import require_extra
 from treadle.cli.model_options import (
     DEFAULT_MODEL,
     add_model_options,
@@ -16,6 +15,7 @@ from treadle.cli.model_options import (
     quantization,
 )
 from treadle.cli.text import printable, write
+from treadle.core.extras import require_extra
 
 if TYPE_CHECKING:
     from treadle.models import LanguageModel

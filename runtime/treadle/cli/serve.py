@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from anyio.to_thread import run_sync
 
-from treadle.cli.extras import require_extra
 from treadle.cli.model_options import (
     DEFAULT_ENCODER,
     DEFAULT_MODEL,
@@ -17,6 +16,7 @@ from treadle.cli.model_options import (
     create_backend,
     quantization,
 )
+from treadle.core.extras import require_extra
 from treadle_interfaces import ComputeBackend, InvalidArgumentError
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 from os import PathLike
 
 from treadle import BackendRequirements, DataType, DTypeLike, QuantLike, QuantType
+from treadle.core.extras import names_onnx, require_extra
 from treadle.models.checkpoint import Checkpoint, read_checkpoint
 from treadle.models.decoder import Decoder
 from treadle.models.encoding.passes import PASS_TOKENS
@@ -29,10 +30,12 @@ async def requirements(
 
     `memory` is an estimate: the weights, a step, and the cache of one sequence of `context` tokens.
     Without `context`, that is 2,048 or the model's own if shorter. An encoder has no cache, and so
-    no use for `context`.
+    no use for `context`. For an ONNX file it is the weights alone, since inputs decide the rest.
     """
 
     def read() -> BackendRequirements:
+        if not isinstance(source, Source) and names_onnx(source):
+            return _for_onnx(source, quantize, dtype)
         found = source if isinstance(source, Source) else locate(source)
         if is_encoder(found):
             return _for_encoder(Pipeline(found, quantize, dtype))
@@ -69,4 +72,19 @@ def _for_encoder(pipeline: Pipeline) -> BackendRequirements:
         dtypes=[DataType.FLOAT32, *(each for each in types if isinstance(each, DataType))],
         quant_types=[each for each in types if isinstance(each, QuantType)],
         memory=sum(each.memory for each in weights) + step,
+    )
+
+
+def _for_onnx(
+    source: str | PathLike[str], quantize: QuantLike | None, dtype: DTypeLike | None
+) -> BackendRequirements:
+    require_extra("onnx", "an ONNX model")
+    from treadle.models.onnx.summary import summarize
+
+    model = summarize(source, quantize, dtype)
+    types = {weight.loads_as for weight in model.weights}
+    return BackendRequirements(
+        dtypes=sorted(model.dtypes),
+        quant_types=[each for each in types if isinstance(each, QuantType)],
+        memory=model.memory,
     )
