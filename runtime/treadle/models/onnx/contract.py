@@ -100,7 +100,9 @@ class Context:
         if isinstance(value, np.ndarray | np.generic):
             return np.asarray(value)
         self.split()
-        array: Array = value.to_numpy()
+        # A broadcast view may stand for any amount of memory. Its copy meets the limit.
+        whole = value if value.is_contiguous else self.factory.from_tensor(value)
+        array: Array = whole.to_numpy()
         self.last_read = value, array
         return array
 

@@ -88,6 +88,11 @@ class _Importer:
     def _damaged(self, reason: str) -> WeightFileError:
         return WeightFileError(f"{self._file.name} is damaged: {reason}")
 
+    def _check_text(self, *names: object) -> None:
+        """Protocol Buffers gives bytes in the place of a string that is not UTF-8."""
+        if bytes in map(type, names):
+            raise self._damaged("one of its names is not text")
+
     def _spec(self, info: ValueInfoProto, value: Value) -> Any:
         if info.type.WhichOneof("value"):
             self._check_type(info.type)
@@ -132,6 +137,8 @@ class _Importer:
     def _graph(self, proto: GraphProto, outer: _Scope, fed: Sequence[Value | None] = ()) -> Graph:
         """`fed` has the values that a subgraph's inputs start as, which give their dtypes."""
         scope = outer._replace(values=outer.values.new_child(), depth=self._deeper(outer))
+        self._check_text(*(info.name for info in (*proto.input, *proto.output)))
+        self._check_text(*(tensor.name for tensor in proto.initializer), *scope.opsets)
         if proto.sparse_initializer:
             self._lacking["sparse initializers"] = None
             scope.values.update({x.values.name: Value("") for x in proto.sparse_initializer})
@@ -160,6 +167,8 @@ class _Importer:
         self._node_count += 1
         if self._node_count > MAX_NODES:
             raise WeightFileError(f"{self._file.name} has over {MAX_NODES:,} nodes, the limit")
+        self._check_text(proto.op_type, proto.domain, proto.name, *proto.input, *proto.output)
+        self._check_text(*(attribute.name for attribute in proto.attribute))
         inputs = [self._lookup(name, scope) for name in proto.input]
         proto = schemas.resolved(proto, inputs, scope.arguments)
         inputs = inputs[: len(proto.input)]
@@ -218,7 +227,7 @@ class _Importer:
     ) -> None:
         """Give the node's outputs their types, where those can be known."""
         inferred: Iterable[TypeProto | None]
-        if bodies := node.subgraphs():
+        if (bodies := node.subgraphs()) and node.op in ("If", "Loop", "Scan"):
             results = bodies[0].outputs[node.op == "Loop" :]  # A loop's first is its condition.
             inferred = [schemas.shapeless(self._types.get(value)) for value in results]
         elif schema is None:

@@ -19,6 +19,7 @@ from treadle import (
     QuantLike,
     quant,
 )
+from treadle.models.onnx.contract import Context
 from treadle.models.onnx.files import OnnxFile
 from treadle.models.onnx.importing import Imported, import_model
 from treadle.models.onnx.program import Program
@@ -77,6 +78,7 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
     async def _load(self, weights: Weights) -> _Loaded:
         """The file's own copy of the weights is freed when this returns."""
         model = await in_thread(self._import)
+        await in_thread(weights.check_room, model.graph)
         await in_thread(optimize, model.graph, self.backend, self._quantize, self._dtype)
         constants = await in_thread(weights.store, model.graph)
         program = await in_thread(Program, self.backend, model.graph, constants)
@@ -109,8 +111,9 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
 
     def _run(self, arrays: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
         _, names, program = self._loaded
-        results = program([self.backend.factory.from_numpy(array) for array in arrays])
+        on = Context(self.backend.ops, self.backend.factory, may_read=True)
+        results = program([on.tensor(array) for array in arrays])
         return {
-            name: result.copy() if isinstance(result, np.ndarray) else result.to_numpy()
+            name: result.copy() if isinstance(result, np.ndarray) else on.read(result)
             for name, result in zip(names, results, strict=True)
         }

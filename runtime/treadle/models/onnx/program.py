@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle import ComputeBackend, DataType
+from treadle import ComputeBackend, DataType, NotInitializedError
 from treadle.models.onnx.contract import Body, Context, Split
 from treadle.models.onnx.form import HOST_SIZE, Graph, Value
 from treadle.models.onnx.steps import Step
@@ -66,7 +66,7 @@ class Program:
     def __init__(
         self, backend: ComputeBackend, graph: Graph, constants: Mapping[Value, Any]
     ) -> None:
-        self._backend = backend
+        self._backend, self._is_closed = backend, False
         borrowed = graph.borrowed()
         self.borrowed = [value for value in borrowed if not value.is_constant]
         made = [value for node in graph.nodes for value in node.outputs if value is not None]
@@ -107,8 +107,9 @@ class Program:
         for instruction in self._instructions:
             for body, _ in instruction.bodies.values():
                 body.close()
+        self._is_closed = True
         self._compiled.close()
-        self._constants.clear()
+        self._constants = {}
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         given = zip(self._inputs, inputs, strict=True)
@@ -165,6 +166,8 @@ class Program:
 
     def _values(self, numbers: list[int], live: _Live) -> list[Any]:
         constants = self._constants
+        if self._is_closed:
+            raise NotInitializedError("OnnxModel: it was closed during this run")
         return [constants[number] if number in constants else live[number] for number in numbers]
 
     def _execute(self, on: Context, instruction: _Instruction, live: _Live) -> None:

@@ -18,10 +18,10 @@ from onnx import (
 )
 
 _CONSTANT_DTYPES = {
-    "value_float": np.float32,
-    "value_floats": np.float32,
-    "value_int": np.int64,
-    "value_ints": np.int64,
+    ("value_float", AttributeProto.FLOAT): np.float32,
+    ("value_floats", AttributeProto.FLOATS): np.float32,
+    ("value_int", AttributeProto.INT): np.int64,
+    ("value_ints", AttributeProto.INTS): np.int64,
 }
 
 
@@ -67,9 +67,8 @@ def constant_tensor(node: NodeProto) -> TensorProto | None:
     if len(node.attribute) != 1 or len(node.output) != 1:
         return None
     (attribute,) = node.attribute
-    if attribute.name in _CONSTANT_DTYPES:
-        value = helper.get_attribute_value(attribute)
-        return numpy_helper.from_array(np.array(value, _CONSTANT_DTYPES[attribute.name]))
+    if dtype := _CONSTANT_DTYPES.get((attribute.name, attribute.type)):
+        return numpy_helper.from_array(np.array(helper.get_attribute_value(attribute), dtype))
     return attribute.t if attribute.name == "value" else None
 
 

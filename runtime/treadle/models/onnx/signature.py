@@ -56,7 +56,11 @@ def _takes(inputs: Mapping[str, TensorSpec]) -> str:
 def _array(name: str, value: Any, spec: TensorSpec) -> Array:
     try:
         array = np.asarray(value)
-    except ValueError as error:
+        # Python's numbers have no width of their own. Floats still never become integers.
+        is_plain = type(value) in (list, tuple, int, float)
+        if is_plain and array.dtype.kind in ("if" if spec.dtype.is_float else "i"):
+            array = array if spec.dtype is DataType.BOOL else np.array(value, spec.dtype.numpy)
+    except (ValueError, OverflowError) as error:
         raise DTypeError(f"run: {name!r} must be an array of {spec}: {error}") from None
     got = f"run: {name!r} must be {spec}, but is {array.dtype}{list(array.shape)}"
     if array.dtype != spec.dtype.numpy:

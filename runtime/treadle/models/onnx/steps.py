@@ -45,6 +45,8 @@ class Step:
         on.outputs = self._outputs
         returned = self._function(on, *inputs, **attributes)
         results = returned[: self._outputs] if isinstance(returned, tuple | list) else [returned]
+        if len(results) < self._outputs:
+            raise InvalidArgumentError(f"it has {self._outputs} outputs, but gave {len(results)}")
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 
     def _on_host(self, inputs: Sequence[Any], attributes: dict[str, Any]) -> list[Any] | None:

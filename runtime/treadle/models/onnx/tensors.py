@@ -28,10 +28,14 @@ def type_name(code: int) -> str:
 
 
 def loader(tensor: TensorProto, file: OnnxFile) -> Callable[[], Array]:
-    """A function that reads the tensor. External data is checked now, and read only then."""
+    """A function that reads the tensor. Its size is checked now."""
     if min(tensor.dims, default=0) < 0:
         raise _damaged(tensor, file, f"its shape is {list(tensor.dims)}")
     if tensor.data_location != TensorProto.EXTERNAL:
+        if not tensor.HasField("raw_data"):
+            _inline(tensor, file)
+        elif (length := len(tensor.raw_data)) != _nbytes(tensor):
+            raise _damaged(tensor, file, f"it needs {_nbytes(tensor):,} bytes, but has {length:,}")
         return partial(_inline, tensor, file)
     entries = {entry.key: entry.value for entry in tensor.external_data}
     nbytes = _nbytes(tensor)

@@ -5,8 +5,9 @@ import uuid
 from contextlib import suppress
 from typing import Any
 
-from treadle import ComputeBackend, JobCancelledError, WeightNotFoundError
+from treadle import ComputeBackend, JobCancelledError, OutOfMemoryError, WeightNotFoundError
 from treadle.models.onnx.form import HOST_SIZE, Graph, Value
+from treadle.models.threads import checkpoint
 
 
 class Weights:
@@ -14,14 +15,28 @@ class Weights:
 
     def __init__(self, backend: ComputeBackend) -> None:
         self._store, self._prefix = backend.weights, f"onnx-{uuid.uuid4().hex[:6]}"
+        self._memory = backend.memory
         self._names: list[str] = []
         self._lock, self._is_closed = threading.Lock(), False
+
+    def check_room(self, graph: Graph) -> None:
+        """Each constant passes through the host whole, so refuse one that is past the limit."""
+        limit = self._memory.info().limit
+        for value in graph.borrowed():
+            if value.dtype and (nbytes := value.size * value.dtype.itemsize) > limit:
+                raise OutOfMemoryError(
+                    f"the tensor {value.name!r:.200} takes {nbytes:,} bytes, "
+                    f"but the memory limit is {limit:,}",
+                    requested=nbytes,
+                    limit=limit,
+                )
 
     def store(self, graph: Graph) -> dict[Value, Any]:
         """Each constant, as a weight or, if it is small, as an array."""
         return {value: self._place(value) for value in graph.borrowed()}
 
     def _place(self, value: Value) -> Any:
+        checkpoint()
         if value.size <= HOST_SIZE and value.qtype is None:
             return value.array().copy()
         name = f"{self._prefix}.{len(self._names)}.{value.name}"

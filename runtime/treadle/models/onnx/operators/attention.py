@@ -75,6 +75,13 @@ def attention(
     return y, k, v
 
 
+def _times(on: Context, x: TensorLike, factor: Any) -> tuple[TensorLike, float]:
+    """A tensor and a number, whose product is `x * factor`."""
+    if isinstance(factor, np.ndarray) and factor.shape in ((), (1,)):
+        return x, float(factor.item())
+    return (x if factor is None else x * on.tensor(factor)), 1.0
+
+
 @operator("treadle.Attention")
 def spelled_out(
     on: Context,
@@ -83,18 +90,22 @@ def spelled_out(
     v: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
-    *factors: Either,
+    q_factor: Either | None,
+    k_factor: Either | None,
+    *,
     scale: float,
     axis: int,
     flattens: bool,
     masks_nothing: bool,
 ) -> Tensor:
-    """`softmax(q @ keys_turned * scale * factors + bias) @ v`, on whatever shapes those have.
+    """`softmax(q @ keys_turned * scale + bias) @ v`, on whatever shapes those have.
 
-    Before opset 13, a softmax `flattens` the axes from `axis` on. Each of `factors` is one number.
+    Before opset 13, a softmax `flattens` the axes from `axis` on.
     """
     ops = on.ops
-    scale *= prod(on.read(factor).item() for factor in factors)
+    q, q_scale = _times(on, q, q_factor)
+    keys_turned, k_scale = _times(on, keys_turned, k_factor)
+    scale *= q_scale * k_scale
     scores = (*q.shape[:-1], keys_turned.shape[-1])
     if (
         q.ndim in (3, 4)

@@ -16,7 +16,8 @@ def optimize(
     rewrite(graph, {"Identity": cleanup.identity, "Cast": cleanup.needless_cast})
     # This comes before folding, which would turn the file's quantized weights into floats.
     rewrite(graph, QuantizedProducts(formats, is_free=quantize is not None).rules())
-    rewrite(graph, {ANY_OP: cleanup.folding_constants(backend)})
+    folding = cleanup.folding_constants(backend)
+    rewrite(graph, {"Transpose": cleanup.transposed_constant, ANY_OP: folding})
     rewrite(graph, {ANY_OP: cleanup.merging_repeats()})
     rewrite(
         graph,

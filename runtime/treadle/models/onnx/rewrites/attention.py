@@ -1,7 +1,7 @@
 """Attention, where an exporter has spelled it out: `softmax(q @ k.T * scale + bias) @ v`."""
 
+from collections.abc import Sequence
 from math import inf, isfinite
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,58 +9,36 @@ from treadle.models.onnx.form import Node, Value
 from treadle.models.onnx.rewrites.functions import reduced
 from treadle.models.onnx.rewrites.rewriter import Rewriter, number
 
-_GUARDED = "Where", [("IsNaN", "shares"), ("Equal", "largest_bias", -inf)], 0, "shares"
+_GUARDED = "Where", [("IsNaN", "shares"), ("Equal", "largest_bias", "hidden")], "zero", "shares"
 """PyTorch's and ONNX's zeros for a query that sees no key. `ops.attention` gives those too."""
 _SWAMPS_ANY_SCORE = -1e30
 """Adding a score to a number below this leaves it as it is."""
 
 
-class _Scaled(NamedTuple):
-    value: Value | None
-    scale: float
-    factors: list[Value]
-    """Numbers that are computed from a shape."""
-
-
-def _is_root_of_size(rewriter: Rewriter, value: Value | None) -> bool:
-    """Whether it is one number made from a shape, as is the scale of a head of open width."""
-    if value is None or rewriter.producer(value, "Sqrt") is None:
-        return False
-    while node := rewriter.producer(value, "Sqrt", "Cast", "Div", "Reciprocal"):
-        if node.op == "Div" and number(node.inputs[0]) is None:
-            return False
-        value = node.inputs[-1]
-    node = rewriter.producer(value, "Slice", "Gather")
-    if node is None or not rewriter.producer(node.inputs[0], "Shape"):
-        return False
-    start, end = number(node.input(1)), number(node.input(2))
-    if node.op == "Gather" or start is None or end is None:
-        return node.op == "Gather" and start is not None
-    return len(node.inputs) < 5 and (end == start + 1 != 0 or (start == -1 and end > 64))
-
-
-def _unscaled(rewriter: Rewriter, value: Value | None) -> _Scaled:
-    """What lies under any products with numbers."""
-    scale, factors = 1.0, []
+def _unscaled(rewriter: Rewriter, value: Value | None) -> tuple[Value | None, float]:
+    """What lies under any products with numbers, and the product of those."""
+    scale = 1.0
     while node := rewriter.producer(value, "Mul", "Div"):
         a, b = node.inputs
         if node.op == "Mul" and number(a) is not None:
             a, b = b, a
-        if (constant := number(b)) and isfinite(constant):
-            scale *= constant if node.op == "Mul" else 1 / constant
-        elif b and node.op == "Mul" and _is_root_of_size(rewriter, b):
-            factors.append(b)
-        else:
+        if not ((constant := number(b)) and isfinite(constant)):
             break
-        value = a
-    return _Scaled(value, scale, factors)
+        value, scale = a, scale * (constant if node.op == "Mul" else 1 / constant)
+    return value, scale
+
+
+def _split_off_root(rewriter: Rewriter, value: Value | None) -> Sequence[Value | None]:
+    """Where a head's width is open, PyTorch multiplies by a root that it takes from the shape."""
+    node = rewriter.producer(value, "Mul")
+    return node.inputs if node and rewriter.producer(node.inputs[1], "Sqrt") else (value, None)
 
 
 def _split_off_bias(rewriter: Rewriter, biased: Value | None) -> tuple[Value | None, Value | None]:
     """The scores, and what is added to them."""
     if node := rewriter.sole_producer(biased, "Add"):
         for scores, bias in node.inputs, node.inputs[::-1]:
-            if rewriter.sole_producer(_unscaled(rewriter, scores).value, "MatMul"):
+            if rewriter.sole_producer(_unscaled(rewriter, scores)[0], "MatMul"):
                 return scores, bias
     if (node := rewriter.sole_producer(biased, "Where")) and node.output.dtype:
         condition, *options = node.inputs
@@ -81,22 +59,24 @@ def _is_all_true(rewriter: Rewriter, flags: Value | None) -> bool:
 
 def attention(rewriter: Rewriter, node: Node) -> Value | None:
     shares, v = node.inputs
-    if guarded := next(rewriter.matches(shares, _GUARDED), None):
-        is_unshared = rewriter.sole_producer(shares, "Where")
-        softmax = is_unshared and rewriter.producer(guarded["shares"], "Softmax")
+    guarded = next(rewriter.matches(shares, _GUARDED), None)
+    if guarded and number(guarded["zero"]) == 0 and rewriter.sole_producer(shares, "Where"):
+        softmax = rewriter.producer(guarded["shares"], "Softmax")
     else:
         softmax = rewriter.sole_producer(shares, "Softmax")
     if softmax is None:
         return None
     scores, bias = _split_off_bias(rewriter, softmax.inputs[0])
-    largest = guarded and guarded.get("largest_bias")
-    if largest and reduced(rewriter, largest, "ReduceMax") != (bias, -1):
-        return None
-    scaled = _unscaled(rewriter, scores)
-    product = rewriter.sole_producer(scaled.value, "MatMul")
+    if guarded and "largest_bias" in guarded:
+        largest = reduced(rewriter, guarded["largest_bias"], "ReduceMax")
+        if largest != (bias, -1) or number(guarded["hidden"]) != -inf:
+            return None
+    scores, scale = _unscaled(rewriter, scores)
+    product = rewriter.sole_producer(scores, "MatMul")
     if product is None:
         return None
-    q, k = (_unscaled(rewriter, value) for value in product.inputs)
+    (q, q_scale), (k, k_scale) = (_unscaled(rewriter, value) for value in product.inputs)
+    (q, q_factor), (k, k_factor) = _split_off_root(rewriter, q), _split_off_root(rewriter, k)
 
     mask, masks_nothing = None, False
     if (choice := rewriter.producer(bias, "Where")) and number(choice.inputs[1]) == 0:
@@ -107,9 +87,9 @@ def attention(rewriter: Rewriter, node: Node) -> Value | None:
     flattens = softmax.opset < 13
     return rewriter.add(
         "treadle.Attention",
-        [q.value, k.value, v, mask, bias, *q.factors, *k.factors, *scaled.factors],
+        [q, k, v, mask, bias, q_factor, k_factor],
         node.output,
-        scale=q.scale * k.scale * scaled.scale,
+        scale=scale * q_scale * k_scale,
         axis=softmax.attributes.get("axis", 1 if flattens else -1),
         flattens=flattens,
         masks_nothing=masks_nothing,

@@ -23,7 +23,7 @@ def identity(rewriter: Rewriter, node: Node) -> Value | None:
 
 def needless_cast(rewriter: Rewriter, node: Node) -> Value | None:
     x = node.input(0)
-    return x if x and x.dtype is DTYPES[node.attributes["to"]] else None
+    return x if x and x.dtype and x.dtype is DTYPES.get(node.attributes.get("to", 0)) else None
 
 
 def cast_like(rewriter: Rewriter, node: Node) -> Value | None:
@@ -45,8 +45,9 @@ def merging_repeats() -> Rule:
             return None
         attributes = [(name, _content(value)) for name, value in node.attributes.items()]
         wanted = [value is not None for value in node.outputs]
-        key = rewriter.graph, node.op, operator.since if operator else 0, len(wanted), *wanted
-        first = first_nodes.setdefault((*key, *map(_identity, node.inputs), *attributes), node)
+        inputs = tuple(map(_identity, node.inputs))
+        key = rewriter.graph, node.op, node.opset, inputs, tuple(attributes), tuple(wanted)
+        first = first_nodes.setdefault(key, node)
         return None if first is node else first.outputs
 
     return merge
@@ -63,10 +64,25 @@ def _content(value: Any) -> Hashable:
     return repr(value)
 
 
+def transposed_constant(rewriter: Rewriter, node: Node) -> Value | None:
+    """Exporters transpose whole weights. Folding those would hold a second copy of each."""
+    x = node.input(0)
+    if not (x and x.is_constant):
+        return None
+    axes = list(range(len(x.sizes)))
+    order = node.attributes.get("perm", axes[::-1])
+    if sorted(order) != axes:
+        return None
+    shape = tuple(x.sizes[axis] for axis in order)
+    return Value(x.name, x.dtype, shape, lambda: x.array().transpose(order))
+
+
 def folding_constants(backend: ComputeBackend) -> Rule:
     """A node whose inputs are all constants runs now, once."""
+    room = backend.memory.info().limit  # Results wait on the host, where no limit would see them.
 
     def fold(rewriter: Rewriter, node: Node) -> list[Value | None] | None:
+        nonlocal room
         inputs = [value for value in node.inputs if value]
         if node.subgraphs() or not all(value.is_constant for value in inputs):
             return None
@@ -75,12 +91,15 @@ def folding_constants(backend: ComputeBackend) -> Rule:
             results = Step(node)(on, [_placed(on, x) for x in node.inputs], node.attributes)
         except (Split, InvalidArgumentError, OutOfMemoryError, UnsupportedError):
             return None  # It is random, or it fails. That is for a run to meet, if one gets here.
+        made = [result for result in results if result is not None]
         most = max(_MOST_GROWTH * sum(value.size for value in inputs), _ALWAYS_FOLDED)
-        if any(result is not None and result.size > most for result in results):
+        nbytes = sum(result.nbytes for result in made)
+        if nbytes > room or any(result.size > most for result in made):
             return None
+        room -= nbytes
         on.may_read = True
-        made = zip(node.outputs, results, strict=True)
-        return [value and Value.of(value.name, on.read(result)) for value, result in made]
+        named = zip(node.outputs, results, strict=True)
+        return [value and Value.of(value.name, on.read(result)) for value, result in named]
 
     return fold
 

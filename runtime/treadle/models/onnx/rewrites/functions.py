@@ -22,15 +22,9 @@ _GELUS = {"none": _half_of_x_times(("Add", _ERF, 1)), "tanh": _half_of_x_times((
 
 def gelu(rewriter: Rewriter, node: Node) -> Value | None:
     for approximate, pattern in _GELUS.items():
-        found = rewriter.match(node, pattern)
-        if found and _ranks_agree(found["x"], node.output):
+        if found := rewriter.match(node, pattern):
             return rewriter.add("Gelu", [found["x"]], node.output, approximate=approximate)
     return None
-
-
-def _ranks_agree(x: Value, result: Value) -> bool:
-    """A constant of shape `[1]` turns a scalar into a vector."""
-    return x.shape != () or result.shape == ()
 
 
 _LAYER_NORM = (

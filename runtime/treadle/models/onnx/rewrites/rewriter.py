@@ -15,7 +15,7 @@ from treadle.models.threads import checkpoint
 Rule: TypeAlias = Callable[["Rewriter", Node], Value | Sequence[Value | None] | None]
 
 Pattern: TypeAlias = str | float | tuple[Any, ...] | list[Any]
-"""A name for any value, a constant number, `(op, *inputs)`, or a list of alternatives."""
+"""A name for any value, a constant scalar, `(op, *inputs)`, or a list of alternatives."""
 
 ANY_OP = "*"
 _OPSET = 21
@@ -88,7 +88,8 @@ class Rewriter:
             for option in pattern:
                 yield from self._matches(value, option, named)
         elif not isinstance(pattern, tuple):
-            if (found := number(value)) is not None and isclose(found, pattern, rel_tol=1e-6):
+            found = None if value.shape else number(value)
+            if found is not None and isclose(found, pattern, rel_tol=1e-6):
                 yield named
         elif (node := self.producer(value, pattern[0])) and len(node.inputs) == len(pattern) - 1:
             yield from self._match_each(node.inputs, pattern[1:], named)
@@ -117,9 +118,10 @@ class Rewriter:
                 self.apply(body)
             self.graph = graph
             self._keep(node)
-            rule = self._rules.get(node.op) or self._rules.get(ANY_OP)
-            if rule and node.outputs[0] and (found := rule(self, node)):
-                self._replace(node, [found] if isinstance(found, Value) else found)
+            for rule in self._rules.get(node.op), self._rules.get(ANY_OP):
+                if rule and node.outputs[0] and (found := rule(self, node)):
+                    self._replace(node, [found] if isinstance(found, Value) else found)
+                    break
         graph.nodes, self._nodes = self._nodes, outer
         graph.outputs = [self._stand_ins.get(value, value) for value in graph.outputs]
 
@@ -132,7 +134,7 @@ class Rewriter:
 
 
 def rewrite(graph: Graph, rules: Mapping[str, Rule]) -> None:
-    """Offer each node, in order, to the rule for its op."""
+    """Offer each node, in order, to the rule for its op, and then to that for `ANY_OP`."""
     Rewriter(graph, rules).apply(graph)
     drop_dead(graph)
 
