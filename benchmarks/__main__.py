@@ -28,6 +28,7 @@ SUITES = {
     "graphs": "graphs:run",
     "resnet": "vision:resnet",
     "vision": "vision:other_ops",
+    "onnx": "onnx_models:run",
     "accuracy": "accuracy:run",
     "startup": "startup:run",
     "serving": "serving:run",

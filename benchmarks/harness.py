@@ -12,6 +12,11 @@ OURS = "treadle"
 PROBE = "memory probe"
 PROBE_BYTES = 1 << 29
 """What a plain read takes in, when it races beside a job whose limit is memory."""
+PRINT_PEAK = """
+with open("/proc/self/status") as status:
+    print(1024 * int(status.read().split("VmHWM:")[1].split()[0]))
+"""
+"""The end of a script that reports its process's peak memory."""
 
 
 @dataclass
@@ -60,9 +65,13 @@ def race(
     return {name: statistics.median(times) for name, times in turns.items()}
 
 
+def relative_error(got: Any, expected: Any) -> float:
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    return float(np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1))
+
+
 def check(job: str, got: Any, expected: Any, tolerance: float) -> None:
     """A fast wrong answer is not a result."""
-    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
-    error = np.linalg.norm(got - expected) / (np.linalg.norm(expected) or 1)
-    if got.shape != expected.shape or not error <= tolerance:
+    error = relative_error(got, expected)
+    if np.shape(got) != np.shape(expected) or not error <= tolerance:
         raise AssertionError(f"{job}: relative error {error:.2g} is over {tolerance}")

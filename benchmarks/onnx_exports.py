@@ -7,6 +7,7 @@ user's cache, or in the folder that `TREADLE_ONNX_MODELS` names.
 import os
 import shutil
 import sys
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,17 +78,46 @@ DOWNLOADS = {
 }
 
 
+def _detr_without_timm(repo: str) -> dict[str, Any]:
+    """Options that load DETR's backbone as transformers' own ResNet, which names it otherwise."""
+    from transformers import DetrConfig, ResNetConfig
+
+    names = {
+        r"model\.conv1\.": "model.embedder.embedder.convolution.",
+        r"model\.bn1\.": "model.embedder.embedder.normalization.",
+    }
+    parts = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
+    for at in range(3):
+        parts[f"conv{at + 1}"] = f"layer.{at}.convolution"
+        parts[f"bn{at + 1}"] = f"layer.{at}.normalization"
+    for stage, (old, new) in product(range(4), parts.items()):
+        names[rf"layer{stage + 1}\.(\d+)\.{old}\."] = rf"encoder.stages.{stage}.layers.\1.{new}."
+    config = DetrConfig.from_pretrained(repo)
+    config.backbone_config = ResNetConfig(out_features=["stage4"])
+    return {"config": config, "key_mapping": names}
+
+
+def _load(export: Export) -> Any:
+    import transformers
+
+    options = _detr_without_timm(export.repo) if "detr" in export.repo else {}
+    architecture = getattr(transformers, export.architecture)
+    model, found = architecture.from_pretrained(export.repo, output_loading_info=True, **options)
+    # wav2vec2's checkpoint leaves out a vector that only training uses.
+    if missing := [name for name in found["missing_keys"] if "masked_spec_embed" not in name]:
+        raise RuntimeError(f"{export.repo} has no weights for {missing}")
+    return model.get_submodule(export.part)
+
+
 def _export(export: Export, path: Path, dynamo: bool) -> None:
     import torch
-    import transformers
 
     class Positional(torch.nn.Module):
         """The exporters want tensors in order, where transformers takes and gives them by name."""
 
         def __init__(self) -> None:
             super().__init__()
-            whole = getattr(transformers, export.architecture).from_pretrained(export.repo)
-            self.model = whole.get_submodule(export.part)
+            self.model = _load(export)
 
         def forward(self, *tensors: Any) -> tuple[Any, ...]:
             results = self.model(**dict(zip(export.inputs, tensors, strict=True)))

@@ -8,13 +8,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from benchmarks.harness import OURS, Row, Setting
+from benchmarks.harness import OURS, PRINT_PEAK, Row, Setting
 from benchmarks.models import model_file
 
-_PRINT_PEAK = """
-with open("/proc/self/status") as status:
-    print(1024 * int(status.read().split("VmHWM:")[1].split()[0]))
-"""
 _LOAD = """
 import sys, time, anyio, treadle
 async def main():
@@ -97,7 +93,7 @@ def run(setting: Setting) -> Iterator[Row]:
 
     for path in model_file("SmolLM2", "Q2_K"), large:
         (seconds, peak), size = (
-            _medians(setting.rounds, _LOAD + _PRINT_PEAK, str(path)),
+            _medians(setting.rounds, _LOAD + PRINT_PEAK, str(path)),
             path.stat().st_size / 1e6,
         )
         job = f"load a {size:.0f} MB GGUF"
@@ -109,7 +105,7 @@ def run(setting: Setting) -> Iterator[Row]:
             target=f"under {1.2 * size + 300:.0f} MB",
         )
 
-    stored, peak = _medians(1, _QUANTIZE + _PRINT_PEAK, str(model_file("1B")))
+    stored, peak = _medians(1, _QUANTIZE + PRINT_PEAK, str(model_file("1B")))
     job = f"quantize the 1B shape to {stored / 1e6:.0f} MB as it loads: peak memory"
     yield Row(job, figure=peak / 1e6, unit="MB", target=f"under {stored / 1e6 + 500:.0f} MB")
 
