@@ -21,7 +21,7 @@ Target = tuple[str, float]
 
 _CHECKED_TOKENS = 16
 _TOLERANCE = 0.1
-"""PyTorch rounds to 8 bits after each op of each layer. A wrong result is off by about 1."""
+"""PyTorch rounds to 8 bits after each op, which comes to about 0.02 over 32 layers."""
 
 
 def _random_ids(shape: Shape, count: int, length: int) -> list[list[int]]:
