@@ -90,6 +90,11 @@ KNOWN = {
     "unsqueezing by attribute": ("Unsqueeze", 11, [f32(1)], {"axes": [-1, 0]}, f32([[1]])),
     "splitting by attribute": ("Split", 11, [i64(1, 2, 3)], {"split": [1, 2]}, i64(1), i64(2, 3)),
     "an old prelu": ("PRelu", 11, [f32(-2, 2), f32(0.5)], {}, f32(-1, 2)),
+    "an old group norm has a scale for each group": (
+        *("GroupNormalization", 18, [f32([[1], [3]]), f32(2), f32(1)]),
+        {"num_groups": 1, "epsilon": 0.0},
+        f32([[-1], [3]]),
+    ),
     "an old definition": ("Softsign", 11, [f32(-1, 3)], {}, f32(-0.5, 0.75)),
     "division toward zero": (
         *("Div", 11, [i64(7, -7, 7, -7, -1, -6, HIGHEST), i64(2, 2, -2, -2, 2, 2, 3)], {}),

@@ -230,7 +230,7 @@ class _Importer:
         if (bodies := node.subgraphs()) and node.op in ("If", "Loop", "Scan"):
             results = bodies[0].outputs[node.op == "Loop" :]  # A loop's first is its condition.
             inferred = [schemas.shapeless(self._types.get(value)) for value in results]
-        elif schema is None:
+        elif schema is None or schema.deprecated:  # ONNX infers nothing for either.
             inferred = [schemas.shapeless(kind) for kind in types[:1] if find(node.op, node.opset)]
         else:
             try:
