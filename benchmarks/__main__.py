@@ -10,7 +10,9 @@ from pathlib import Path
 
 SUITES = {
     "generation": "generation:small_model",
+    "generation-long": "generation:long_context",
     "generation-1b": "generation:large_model",
+    "encoders": "encoders:run",
     "families": "families:run",
     "engine": "engine:run",
     "quantized": "products:quantized",

@@ -1,4 +1,4 @@
-"""What quantized inference costs in accuracy, beside llama.cpp on the same text."""
+"""What quantized inference costs in accuracy, beside llama.cpp and OpenVINO on the same text."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import genai_peer
 from benchmarks.harness import Row, Setting
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
@@ -68,6 +69,13 @@ def run(setting: Setting) -> Iterator[Row]:
             np.exp(-np.concatenate([p[range(len(ids) - 1), ids[1:]] for ids, p in pairs]).mean())
         )
 
+    def of_openvino(bits: int) -> float:
+        logits = genai_peer.logits(genai_peer.exported("SmolLM2", bits), setting.threads, texts)
+        return divergence(map(_log_softmax, logits))
+
+    figure = divergence(_ours(setting, texts, folder, "int8"))
+    target = f"at most 0.005; OpenVINO's {of_openvino(8):.4g}"
+    yield Row("int8: mean KL divergence from float32", figure=figure, target=target)
     for kind in KINDS:
         path = model_file("SmolLM2", kind)
         ours, theirs = _ours(setting, texts, path), _theirs(setting, texts, path, flash=True)
@@ -77,5 +85,9 @@ def run(setting: Setting) -> Iterator[Row]:
             for source, results in ("from the GGUF", ours), ("quantized at load", at_load):
                 job = f"Q8_0 {source}: mean KL divergence from float32"
                 yield Row(job, figure=divergence(results), target=f"llama.cpp's {best:.4g}")
+        if kind == "Q4_K_M":
+            target = f"llama.cpp's {divergence(theirs):.4g}; OpenVINO's int4 {of_openvino(4):.4g}"
+            job = f"{kind}: mean KL divergence from float32"
+            yield Row(job, figure=divergence(ours), target=target)
         target = f"llama.cpp's {perplexity(theirs):.4g}, plus 1%"
         yield Row(f"{kind}: perplexity", figure=perplexity(ours), target=target)

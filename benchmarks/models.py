@@ -1,6 +1,8 @@
-"""The GGUF files that benchmarks share, made on first use and quantized by llama.cpp itself."""
+"""The models that benchmarks share, made on first use. llama.cpp itself quantizes the GGUFs."""
 
 import ctypes
+import json
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ import llama_cpp
 import numpy as np
 import platformdirs
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from benchmarks import llama_peer
 from treadle import DataType
@@ -51,12 +53,25 @@ def _random_tensors(settings: Mapping[str, Any]) -> dict[str, Any]:
     return tensors
 
 
+def model_folder(name: str) -> Path:
+    """As transformers saves it. See `model_file` for the names."""
+    if name != "1B":
+        return locate(MEDIUM_MODEL if name == "SmolLM2-360M" else DEFAULT_MODEL).download()
+    path = FOLDER / name
+    if not path.exists():
+        draft = shutil.copytree(model_folder("SmolLM2"), FOLDER / "1B.part", dirs_exist_ok=True)
+        settings = json.loads((draft / "config.json").read_bytes()) | LLAMA_1B
+        (draft / "config.json").write_text(json.dumps(settings))
+        save_file(_random_tensors(settings), draft / "model.safetensors")
+        draft.replace(path)
+    return path
+
+
 def _write(path: Path, name: str) -> None:
-    source = locate(MEDIUM_MODEL if name == "SmolLM2-360M" else DEFAULT_MODEL)
+    source = locate(model_folder(name))
     settings, tokenizer, chat = (
         source.json(f"{file}.json") for file in ("config", "tokenizer", "tokenizer_config")
     )
-    settings |= LLAMA_1B if name == "1B" else {}
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(settings["num_hidden_layers"])
     writer.add_context_length(settings["max_position_embeddings"])
@@ -84,10 +99,7 @@ def _write(path: Path, name: str) -> None:
     writer.add_chat_template(chat["chat_template"])
 
     _ = DataType.BFLOAT16.numpy  # Teaches NumPy the name that safetensors asks it for.
-    real = name != "1B"
-    tensors = (
-        load_file(source.download() / "model.safetensors") if real else _random_tensors(settings)
-    )
+    real, tensors = name != "1B", load_file(source.download() / "model.safetensors")
     for tensor, array in _gguf_tensors(tensors, settings):
         writer.add_tensor(tensor, array.astype(np.float32) if real else array)
     writer.write_header_to_file()

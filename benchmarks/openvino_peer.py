@@ -24,15 +24,8 @@ def has_bfloat16() -> bool:
     return "BF16" in openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
-def compile_onnx(
-    path: str | Path, precision: str, threads: int
-) -> Callable[[Mapping[str, Any]], list[Any]]:
-    """A function from named arrays to the model's outputs in order, tuned for latency.
-
-    `precision` is "float32" or "bfloat16". A quantized file's integer products stay integer.
-    """
-    settings = {
-        "INFERENCE_PRECISION_HINT": _PRECISIONS[precision],
+def cpu_settings(threads: int) -> dict[str, Any]:
+    return {
         "INFERENCE_NUM_THREADS": threads,
         "PERFORMANCE_HINT": "LATENCY",
         # By default it leaves out each core's second thread, and so may use fewer than it is given.
@@ -40,6 +33,16 @@ def compile_onnx(
         # Pinning would hold the calling thread, which the other contenders share, to one core.
         "ENABLE_CPU_PINNING": False,
     }
+
+
+def compile_onnx(
+    path: str | Path, precision: str, threads: int
+) -> Callable[[Mapping[str, Any]], list[Any]]:
+    """A function from named arrays to the model's outputs in order, tuned for latency.
+
+    `precision` is "float32" or "bfloat16". A quantized file's integer products stay integer.
+    """
+    settings = cpu_settings(threads) | {"INFERENCE_PRECISION_HINT": _PRECISIONS[precision]}
     model = openvino().Core().compile_model(str(path), "CPU", settings)
     if (used := model.get_property("INFERENCE_NUM_THREADS")) != threads:
         raise RuntimeError(f"OpenVINO took {used} threads, not {threads}")

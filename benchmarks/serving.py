@@ -1,4 +1,4 @@
-"""What a service feels: loop lag, cancelling, a job's cost, idling, many streams and embeddings."""
+"""What a service feels: loop lag, cancelling, a job's cost, idling and many streams."""
 
 import statistics
 import time
@@ -9,20 +9,17 @@ from typing import Any
 
 import anyio
 import numpy as np
-from huggingface_hub import hf_hub_download
-from numpy.typing import NDArray
 
 from benchmarks.harness import OURS, Row, Setting, check, race
 from benchmarks.llama_peer import LlamaCpp
 from benchmarks.models import model_file
-from benchmarks.peers import cpu_backend, onnx_session, served
+from benchmarks.peers import cpu_backend, served
 from treadle import ComputeBackend
-from treadle.cli.model_options import DEFAULT_ENCODER, DEFAULT_MODEL
-from treadle.models import Encoder, LanguageModel, locate
+from treadle.cli.model_options import DEFAULT_MODEL
+from treadle.models import LanguageModel, locate
 from treadle.serving import Scheduler, background
 
 STREAMS, STEPS, TICK = 16, 64, 0.001
-TEXTS, BATCH = 64, 32
 
 
 async def lags_during(work: Callable[[], Awaitable[object]]) -> list[float]:
@@ -133,39 +130,6 @@ def _chat(backend: ComputeBackend, setting: Setting) -> Iterator[Row]:
     yield Row(f"SmolLM2 Q4_K_M, {STREAMS} streams", seconds, tokens=STREAMS * STEPS, target="2.5x")
 
 
-def _onnx_embed(session: Any, texts: Sequence[Sequence[int]]) -> NDArray[Any]:
-    lengths = np.array([len(text) for text in texts])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.zeros(mask.shape, np.int64)
-    ids[mask] = np.concatenate(texts)
-    inputs = {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": ids * 0}
-    sums = np.einsum("btd,bt->bd", session.run(None, inputs)[0], mask.astype(np.float32))
-    vectors: NDArray[Any] = sums / np.linalg.norm(sums, axis=1, keepdims=True)
-    return vectors
-
-
-def _in_batches(embed: Callable[[Any], Any], texts: Sequence[Sequence[int]]) -> NDArray[Any]:
-    return np.concatenate([embed(texts[at : at + BATCH]) for at in range(0, len(texts), BATCH)])
-
-
-def _embeddings(embed_ids: Callable[[Any], Any], setting: Setting) -> Iterator[Row]:
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    session = onnx_session(path, setting.threads)
-    embedders: dict[str, Any] = {OURS: embed_ids, "ONNX Runtime": partial(_onnx_embed, session)}
-    # Equal lengths cost the peer no padding, and mixed ones reach it sorted, so as to cost little.
-    for job, lengths in (
-        ("one text of 24 tokens", [24]),
-        (f"{TEXTS} texts of 64 tokens", [64] * TEXTS),
-        (f"{TEXTS} texts of 8 to 128 tokens", sorted(setting.generator.integers(8, 129, TEXTS))),
-    ):
-        texts = [setting.generator.integers(1000, 30000, length).tolist() for length in lengths]
-        contenders = {who: partial(_in_batches, embed, texts) for who, embed in embedders.items()}
-        ours, theirs = (run() for run in contenders.values())
-        check(job, ours, theirs, 1e-4)
-        seconds = race(contenders, setting.rounds)
-        yield Row(f"MiniLM, {job}", seconds, tokens=int(sum(lengths)), target="1x")
-
-
 def run(setting: Setting) -> Iterator[Row]:
     with cpu_backend(setting.threads) as backend:
         trivial = partial(backend.run, lambda: 1)
@@ -181,5 +145,3 @@ def run(setting: Setting) -> Iterator[Row]:
             yield anyio.run(_lag, job, load)
         backend.weights.clear()
         yield from _chat(backend, setting)
-        with served(Encoder(backend, DEFAULT_ENCODER)) as encoder:
-            yield from _embeddings(partial(encoder.call, "embed"), setting)
