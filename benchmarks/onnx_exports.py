@@ -46,6 +46,7 @@ EXPORTS = {
     "resnet50-torchscript": _RESNET,
     "minilm-dynamo": _MINILM,
     "resnet50-dynamo": _RESNET,
+    "bert-base-torchscript": _MINILM._replace(repo="google-bert/bert-base-uncased"),
     "vit-dynamo": Export(
         "google/vit-base-patch16-224",
         "AutoModelForImageClassification",
@@ -157,6 +158,18 @@ def onnx_file(name: str) -> Path:
             _export(EXPORTS[name], draft, dynamo=name.endswith("-dynamo"))
         draft.replace(path)
     return path
+
+
+def dynamic_int8(path: Path) -> Path:
+    """ONNX Runtime's 8-bit form of a file. Its convolutions are faster left in float32."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantized = path.with_name(f"{path.stem}-dynamic-int8.onnx")
+    if not quantized.exists():
+        draft = quantized.with_suffix(".part")
+        quantize_dynamic(path, draft, op_types_to_quantize=["MatMul", "Gemm"])
+        draft.replace(quantized)
+    return quantized
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import openvino_peer
 from benchmarks.harness import OURS, PRINT_PEAK, Row, Setting, check, race, relative_error
-from benchmarks.onnx_exports import onnx_file
+from benchmarks.onnx_exports import dynamic_int8, onnx_file
 from benchmarks.peers import cpu_backend, onnx_session, served
 from treadle import ComputeBackend
 from treadle.models import OnnxModel
@@ -92,18 +92,6 @@ anyio.run(main)
 """
 
 
-def _dynamic_int8(path: Path) -> Path:
-    """ONNX Runtime's 8-bit form of a file. Its convolutions are faster left in float32."""
-    from onnxruntime.quantization import quantize_dynamic
-
-    quantized = path.with_name(f"{path.stem}-dynamic-int8.onnx")
-    if not quantized.exists():
-        draft = quantized.with_suffix(".part")
-        quantize_dynamic(path, draft, op_types_to_quantize=["MatMul", "Gemm"])
-        draft.replace(quantized)
-    return quantized
-
-
 def _peers(path: Path, inputs: Inputs, threads: int, label: str = "") -> Runs:
     return {
         f"onnxruntime{label}": partial(onnx_session(str(path), threads).run, None, inputs),
@@ -146,7 +134,7 @@ def _races(backend: ComputeBackend, setting: Setting, name: str) -> Iterator[Row
     else:
         job += " (the peers have only float32 on this processor)"
     yield row(job, peers, _BFLOAT16_TOLERANCE, "1.1x", dtype="bfloat16")
-    peers |= _peers(_dynamic_int8(path), inputs, setting.threads, " int8")
+    peers |= _peers(dynamic_int8(path), inputs, setting.threads, " int8")
     yield row(f"{title}, int8", peers, int8_tolerance("onnxruntime int8"), "1.5x", quantize="int8")
 
 
