@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from models.onnx.small_models import build, check, codes, normal, save
+from models.onnx.small_models import build, check, codes, normal, ops_in, save
 from treadle import QuantizedTensor
 from treadle.models import OnnxModel
 
@@ -110,6 +110,16 @@ async def test_integer_products_are_exact_past_what_float32_holds(mock_backend, 
     shapes = {"a": (2, 4001), "b": (4001, 3), "x": (1, 600, 4, 4), "w": (4, 300, 3, 3)}
     inputs = {name: codes(np.uint8, *shape) for name, shape in shapes.items()}
     await check(mock_backend, save(build(text, zero=np.uint8(3)), tmp_path), inputs, tolerance=0)
+
+
+async def test_a_dynamically_quantized_convolution_is_one_convolution(mock_backend, tmp_path):
+    text = """g(float[1, 40, 4, 4] x) => (float[1, 3, 4, 4] y) {
+        q, x_scale, x_zero = DynamicQuantizeLinear(x)
+        sums = ConvInteger<pads=[1, 1, 1, 1]>(q, w, x_zero, zero)
+        floats = Cast<to=1>(sums)  both = Mul(x_scale, scale)  y = Mul(floats, both) }"""
+    model = build(text, w=codes(np.uint8, 3, 40, 3, 3), zero=np.uint8(120), scale=0.1)
+    graph = await check(mock_backend, save(model, tmp_path), {"x": normal(1, 40, 4, 4)})
+    assert ops_in(graph).count("conv") == 1
 
 
 async def test_qlinear_conv_with_a_scale_for_each_filter(mock_backend, tmp_path):

@@ -61,6 +61,12 @@ async def test_gelu(steps, gate, ending, half):
     assert (await steps(model, {"x": normal(50)}) == ["gelu"]) == (half == 0.5)
 
 
+async def test_gelu_whose_constants_are_rounded_to_float16(steps):
+    text = f"g(float16[N] x) => (float16[N] y) {{ {ERF}  p = Mul(x, gate)  y = Mul(p, half) }}"
+    model = build(text, root=np.float16(2**0.5), one=np.float16(1), half=np.float16(0.5))
+    assert await steps(model, {"x": normal(50).astype(np.float16)}, tolerance=2e-3) == ["gelu"]
+
+
 TURN = "kt = Transpose<perm=[0, 1, 3, 2]>(k)"
 SCORES = {
     "divided": f"{TURN}  p = MatMul(q, kt)  s = Div(p, c)",

@@ -1,7 +1,5 @@
 """A model's interface, its graphs and its control flow."""
 
-import threading
-
 import anyio
 import numpy as np
 import pytest
@@ -21,6 +19,13 @@ from treadle_testkit import MockBackend
 pytestmark = pytest.mark.anyio
 
 LOOKUP = "g(int64[batch, 2] ids) => (float[batch, 2, 8] y) { y = Gather(table, ids) }"
+ENDLESS = """g(float[1] x) => (float[1] y) {{ y = Loop("", yes, {start})
+    <body = b(int64 i, bool c, float[1] h) => (bool c, float[1] next) {{ next = Neg(h) }}> }}"""
+
+
+async def under_way(backend):
+    while backend.status().operations_completed < 20:
+        await anyio.lowlevel.checkpoint()
 
 
 @pytest.fixture
@@ -72,6 +77,17 @@ async def test_leaving_frees_everything(mock_backend, tmp_path):
     assert (len(mock_backend.weights), mock_backend.memory.info().used) == (0, 0)
     with pytest.raises(NotInitializedError, match="async with"):
         await model.run({"ids": [[1, 2]]})
+
+
+async def test_leaving_ends_a_run_that_is_under_way(mock_backend, tmp_path):
+    async def endless(model):
+        with pytest.raises(NotInitializedError, match="closed during this run"):
+            await model.run({"x": [1.0]})
+
+    path = save(build(ENDLESS.format(start="x"), yes=True), tmp_path)
+    async with anyio.create_task_group() as tasks, OnnxModel(mock_backend, path) as model:
+        tasks.start_soon(endless, model)
+        await under_way(mock_backend)
 
 
 async def test_outputs_are_the_callers_to_change(mock_backend, tmp_path):
@@ -174,16 +190,13 @@ async def test_scan(mock_backend, tmp_path):
 
 @pytest.mark.parametrize("start", ["x", "constant"], ids=["on the device", "on the host"])
 async def test_an_endless_loop_can_be_cancelled(mock_backend, tmp_path, start):
-    text = f"""g(float[1] x) => (float[1] y) {{ y = Loop("", yes, {start})
-        <body = b(int64 i, bool c, float[1] h) => (bool c, float[1] next) {{ next = Neg(h) }}> }}"""
-    path = save(build(text, yes=True, constant=[1.0]), tmp_path)
+    path = save(build(ENDLESS.format(start=start), yes=True, constant=[1.0]), tmp_path)
     async with OnnxModel(mock_backend, path) as model:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(model.run, {"x": [1.0]})
-            while mock_backend.status().operations_completed < 20:
-                await anyio.lowlevel.checkpoint()
+            await under_way(mock_backend)
             tasks.cancel_scope.cancel()
-        assert await mock_backend.run(threading.get_ident) != threading.get_ident()
+        assert await mock_backend.run(str, "free again") == "free again"
 
 
 @pytest.mark.parametrize(

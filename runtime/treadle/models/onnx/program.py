@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from treadle import ComputeBackend, DataType, NotInitializedError
+from treadle import ComputeBackend, DataType, GraphError, NotInitializedError
 from treadle.models.onnx.contract import Body, Context, Split
 from treadle.models.onnx.form import HOST_SIZE, Graph, Value
 from treadle.models.onnx.steps import Step
@@ -146,7 +146,17 @@ class Program:
         self._seen.move_to_end(key)
         if len(self._seen) > MAX_VARIANTS:
             self._seen.popitem(last=False)
-        return (self._compiled if is_repeat and self._captures else self._stretch)(start, live)
+        if not (is_repeat and self._captures):
+            return self._stretch(start, live)
+        try:
+            return self._compiled(start, live)
+        except GraphError:
+            self._require_open()
+            raise
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise NotInitializedError("OnnxModel: it was closed during this run")
 
     def _stretch(self, start: int, given: _Live) -> tuple[int, _Live]:
         """Run up to a split. Returns where that is, and the new values that are still needed."""
@@ -166,8 +176,7 @@ class Program:
 
     def _values(self, numbers: list[int], live: _Live) -> list[Any]:
         constants = self._constants
-        if self._is_closed:
-            raise NotInitializedError("OnnxModel: it was closed during this run")
+        self._require_open()
         return [constants[number] if number in constants else live[number] for number in numbers]
 
     def _execute(self, on: Context, instruction: _Instruction, live: _Live) -> None:

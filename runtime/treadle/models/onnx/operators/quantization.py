@@ -173,7 +173,7 @@ def qlinear_conv(
     x_zero: Tensor,
     weight: Tensor,
     w_scale: Tensor,
-    w_zero: Tensor,
+    w_zero: Tensor | None,
     y_scale: Tensor,
     y_zero: Tensor,
     bias: Tensor | None = None,

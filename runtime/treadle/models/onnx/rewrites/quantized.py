@@ -28,6 +28,8 @@ class QuantizedProducts:
             "MatMul": self._dequantized,
             "Gemm": self._dequantized,
             "Mul": self._dynamic,
+            "Cast": _conv_integer,
+            "QLinearConv": _qlinear_conv,
             "com.microsoft.MatMulNBits": self._n_bits,
         }
 
@@ -128,6 +130,32 @@ class QuantizedProducts:
             return np.hstack([heads, codes[:, 0] | (codes[:, 1] << 4)])
 
         return Value(packed.name, None, (N, K), blocks, QuantType.Q4_0)
+
+
+def _centred(rewriter: Rewriter, codes: Value, zero: Value | None) -> Value:
+    """As floats. Constant filters then fold, and are packed once and not at every run."""
+    one, like = Value.of("one", np.ones((), np.float32)), Value(codes.name, DataType.FLOAT32)
+    return rewriter.add("DequantizeLinear", [codes, one, zero], like, axis=0)
+
+
+def _conv_integer(rewriter: Rewriter, node: Node) -> Value | None:
+    """Sums that are cast to float32 at once may as well be made in it."""
+    conv = rewriter.producer(node.inputs[0], "ConvInteger")
+    if conv is None or node.output.dtype is not DataType.FLOAT32:
+        return None
+    x, filters, x_zero, zero = (conv.input(at) for at in range(4))
+    if not (x and filters and filters.is_constant):
+        return None
+    inputs = _centred(rewriter, x, x_zero), _centred(rewriter, filters, zero)
+    return rewriter.add("Conv", inputs, node.output, **conv.attributes)
+
+
+def _qlinear_conv(rewriter: Rewriter, node: Node) -> Value | None:
+    inputs = list(node.inputs)
+    if not ((filters := node.input(3)) and filters.is_constant and node.input(5)):
+        return None
+    inputs[3], inputs[5] = _centred(rewriter, filters, inputs[5]), None
+    return rewriter.add(node.op, inputs, node.output, **node.attributes)
 
 
 def _fits_int8(levels: Array) -> bool:

@@ -30,6 +30,14 @@ def number(value: Value | None) -> float | None:
     return float(value.array().item())
 
 
+def _is_scalar(value: Value, wanted: float) -> bool:
+    """As nearly as its dtype can be."""
+    found = None if value.shape else number(value)
+    if found is None or value.dtype is None or not value.dtype.is_float:
+        return found == wanted
+    return isclose(found, float(value.dtype.numpy.type(wanted)), rel_tol=1e-6)
+
+
 class Rewriter:
     def __init__(self, graph: Graph, rules: Mapping[str, Rule]) -> None:
         self._rules = rules
@@ -88,8 +96,7 @@ class Rewriter:
             for option in pattern:
                 yield from self._matches(value, option, named)
         elif not isinstance(pattern, tuple):
-            found = None if value.shape else number(value)
-            if found is not None and isclose(found, pattern, rel_tol=1e-6):
+            if _is_scalar(value, pattern):
                 yield named
         elif (node := self.producer(value, pattern[0])) and len(node.inputs) == len(pattern) - 1:
             yield from self._match_each(node.inputs, pattern[1:], named)
