@@ -69,6 +69,8 @@ class Engine(ABC):
     kernels: KernelManager | None = None
     keeps_order = False
     """Whether a graph must run its ops in the order in which they were called."""
+    joins_neighbours = False
+    """Whether `takes` is also offered `fused.FEED` and `fused.ROPE_WRITE`."""
     extensions: frozenset[str] = frozenset()
     """Which of `EXTENSIONS`, such as "attention.window", its programs honour."""
 

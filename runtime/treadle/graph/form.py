@@ -53,7 +53,7 @@ class Dataflow:
     constants: frozenset[Buffer] = frozenset()
     """Real memory that the function filled itself. Any other may be shared, and so may change."""
     mutable: frozenset[Buffer] = frozenset()
-    """What some call may write to. No pass moves, merges or fuses a call that touches these."""
+    """What some call may write to. No pass moves or merges a call that touches these."""
 
 
 def is_whole(operand: Operand[Any]) -> bool:
@@ -63,6 +63,15 @@ def is_whole(operand: Operand[Any]) -> bool:
         return False
     seen, written = operand.layout, value.layout
     return seen is written or (seen.shape, seen.strides) == (written.shape, written.strides)
+
+
+def is_reshaped(operand: Operand[Any]) -> bool:
+    """Whether it is all of a contiguous value, in the same order, but perhaps in another shape."""
+    value = operand.buffer
+    if not isinstance(value, Value) or operand.address:
+        return False
+    seen, written = operand.layout, value.layout
+    return seen.is_contiguous and written.is_contiguous and seen.size == written.size
 
 
 def redirected(operands: Iterable[Any], stand_ins: Mapping[Buffer, Tensor]) -> list[Any]:

@@ -4,10 +4,11 @@ No pass changes the arithmetic: every part still rounds to its own dtype.
 """
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from treadle.engine import Engine
-from treadle.graph.form import Dataflow, Node
+from treadle.graph.form import Dataflow, Node, is_reshaped
 from treadle.graph.rewriting import Rewrite, identity, reads_whole
 from treadle.ops import fused
 
@@ -17,6 +18,7 @@ _MOST_SIBLINGS = 4
 """Siblings' results all exist at once, so there is a limit to their number."""
 
 _NORMS = "rms_norm", "layer_norm"
+_PRODUCTS = "linear", fused.EPILOGUE, fused.SIBLINGS
 
 
 def fuse(graph: Dataflow, engine: Engine) -> Dataflow:
@@ -32,6 +34,8 @@ def fuse(graph: Dataflow, engine: Engine) -> Dataflow:
         fuse_prologues,
     ):
         graph = fuse_some(graph, engine)
+    if engine.joins_neighbours:
+        graph = fuse_feeds(fuse_rope_writes(graph, engine), engine)
     return graph
 
 
@@ -159,10 +163,34 @@ def fuse_prologues(graph: Dataflow, engine: Engine) -> Dataflow:
         return graph
     rewrite = Rewrite(graph, engine)
     for node in rewrite.nodes:
-        if node.call.op not in ("linear", fused.EPILOGUE, fused.SIBLINGS):
+        if node.call.op not in _PRODUCTS:
             continue
         norm = rewrite.producer(node.inputs[0])
         is_norm = norm is not None and norm.call.op in norms
         if norm and is_norm and reads_whole(node, norm) and rewrite.can_join(node, norm):
             rewrite.fuse(fused.PROLOGUE, [norm, node], norm)
+    return rewrite.result()
+
+
+def fuse_rope_writes(graph: Dataflow, engine: Engine) -> Dataflow:
+    """A `write_kv` joins the `rope`s just before it. No call moves, so it may touch a cache."""
+    rewrite = Rewrite(graph, engine)
+    ropes: list[Node] = []
+    for node in graph.nodes:
+        if node.call.op == "write_kv" and ropes and all(reads_whole(node, x) for x in ropes):
+            rewrite.fuse(fused.ROPE_WRITE, [*ropes, node], node)
+        ropes = [*ropes[-1:], node] if node.call.op == "rope" else []
+    return rewrite.result()
+
+
+def fuse_feeds(graph: Dataflow, engine: Engine) -> Dataflow:
+    """Products join the call just before them, if it makes their input. No call moves."""
+    rewrite = Rewrite(graph, engine)
+    for before, node in pairwise(graph.nodes):
+        if node.call.op not in _PRODUCTS or rewrite.has_fused(before):
+            continue
+        made = [output.buffer for output in before.outputs]
+        passed = [operand for operand in node.inputs if operand.buffer in made]
+        if node.inputs[0].buffer in made and all(map(is_reshaped, passed)):
+            rewrite.fuse(fused.FEED, [before, node], node)
     return rewrite.result()

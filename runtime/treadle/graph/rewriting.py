@@ -57,6 +57,10 @@ class Rewrite:
         producers = (self._producers.get(operand.buffer) for operand in node.inputs)
         return all(each is None or self._positions[each] <= limit for each in producers)
 
+    def has_fused(self, node: Node) -> bool:
+        """Whether this pass has made the node a part of another."""
+        return node in self._replacements
+
     def fuse(self, kind: str, members: Sequence[Node], place: Node) -> None:
         """If the engine takes them as one call, put that where `place`, one of them, is now."""
         order = tuple([at for member in members for at in member.order])

@@ -20,6 +20,10 @@ SIBLINGS = "fused_siblings"
 """`linear`s and epilogues of one input."""
 PROLOGUE = "fused_prologue"
 """A norm or an add and norm, then a `linear`, an epilogue or siblings of its result."""
+FEED = "fused_feed"
+"""Any call, then a `linear`, an epilogue or siblings of its result, which they may see reshaped."""
+ROPE_WRITE = "fused_rope_write"
+"""One or two `rope`s, then a `write_kv`."""
 
 
 def fused_call(
@@ -34,7 +38,10 @@ def fused_call(
             operands += [each for each in operands_of(part.args) if not isinstance(each, Layout)]
     outputs = tuple(layouts[number] for number in results)
     args = {f"x{at}": operand for at, operand in enumerate(operands)}
-    return Call(outputs, args, op=kind, formula=formula, parts=parts, results=results)
+    call = Call(outputs, args, op=kind, formula=formula, parts=parts, results=results)
+    call.can_fault = any(part.can_fault for part, _ in parts)
+    call.mutates = tuple(sources[at] for part, sources in parts for at in part.mutates)
+    return call
 
 
 @lru_cache(256)
