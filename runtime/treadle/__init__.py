@@ -54,6 +54,7 @@ from treadle_interfaces import (
 
 if TYPE_CHECKING:
     from treadle.backend import Backend
+    from treadle.core.jobs import deferred_checks
 
 __all__ = [
     "Backend",
@@ -103,6 +104,7 @@ __all__ = [
     "WeightFileError",
     "WeightNotFoundError",
     "WeightStore",
+    "deferred_checks",
     "quant",
     "registry",
     "weights",
@@ -111,9 +113,13 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        """`Backend` loads on first use, since it brings in most of the runtime."""
+        """These load on first use. `Backend` brings in most of the runtime."""
         if name == "Backend":
             from treadle.backend import Backend
 
             return Backend
+        if name == "deferred_checks":
+            from treadle.core.jobs import deferred_checks
+
+            return deferred_checks
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")

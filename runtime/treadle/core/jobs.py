@@ -8,8 +8,8 @@ import sys
 import threading
 import traceback
 from collections import deque
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -36,6 +36,8 @@ class Job:
         """Takes the ops in place of the device, while the job captures a graph."""
         self.observer: Callable[[str, float], None] | None = None
         """Is told each op's name and seconds, while the job is profiled."""
+        self.deferred_checks: set[Callable[[], None]] | None = None
+        """Within `deferred_checks`: for each device, what raises the faults that it has met."""
         self.cells = (ctypes.c_int64 * 4)()
         """For native code: the cancel flag, then room to report a fault."""
 
@@ -54,6 +56,27 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+
+@contextmanager
+def deferred_checks() -> Iterator[None]:
+    """Let this thread queue ops on a GPU without ever waiting for it. Do not await within.
+
+    An index out of range then raises at the next host read from that backend, or as the block
+    ends, in place of at its own call. A cancel waits for all that has been queued.
+    """
+    job = current.job
+    if job.deferred_checks is not None:
+        yield
+        return
+    job.deferred_checks = set()
+    with ExitStack() as stack:  # Each check runs, even if another raises.
+        try:
+            yield
+        finally:
+            checks, job.deferred_checks = job.deferred_checks, None
+            for check in checks:
+                stack.callback(check)
 
 
 class Request(Job):

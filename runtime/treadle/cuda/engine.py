@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.backend.custom import CustomKernels
 from treadle.backend.dispatch import Dispatcher
-from treadle.core.jobs import Job
+from treadle.core.jobs import Job, current
 from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, Layout, QuantLayout, dense
 from treadle.cuda import dlpack, driver, selfcheck
 from treadle.cuda.driver import Driver, Gpu
@@ -193,6 +193,8 @@ class CudaEngine(Engine):
     def _read(self, source: Operand[Any], array: NDArray[Any]) -> NDArray[Any]:
         with cast(Dispatcher, source.buffer.owner).watching():
             self.session.transfers.download(array, source.address)
+            if current.job.deferred_checks:  # Or the host could see what a bad index left unset.
+                self.session.launcher.faults.raise_any(has_waited=array.size > 0)
         return array
 
     def import_dlpack(self, source: Any) -> tuple[Layout, Block, bool]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -39,7 +38,6 @@ class Launcher:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self.faults = Faults(driver)
-        self._checking = threading.Lock()
         self._loaded: dict[compiler.Variant, tuple[Loaded, int]] = {}
         self._submitted = 0
         self._mark = driver.mark()
@@ -73,13 +71,11 @@ class Launcher:
     def submit(self, start: Callable[[], None], checks: Sequence[Check]) -> None:
         """Queue work. Work that checks indices is waited for, so that its own call raises."""
         if checks:
-            self.driver.require_alive()
-            with self._checking:
-                start()
-                self.driver.wait()
-                self.faults.raise_any(checks)
+            self.faults.watch(start, checks)
             return
         start()
+        if current.job.deferred_checks is not None:
+            return
         self._submitted += 1
         if self._submitted % _STRIDE == 0:
             earlier, self._mark = self._mark, self.driver.mark()

@@ -1,15 +1,16 @@
 """Copies between host and device, through pinned buffers."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import cycle
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.core.sizes import aligned
 from treadle.cuda.driver import Driver, Pinned
 from treadle.quant.form import Bytes
 
@@ -20,41 +21,60 @@ _BUFFERS = 4
 @dataclass
 class _Stage:
     memory: Pinned
-    idle: Any
-    """The event after which the device is done with it."""
+    idle: Any = None
+    """The event after which the device is done with it, if it may not be yet."""
 
 
 class Transfers:
-    """Takes the buffers in turn, so that the host fills one while the device drains another."""
+    """Fills the buffers in turn, so that the host fills one while the device drains another.
+
+    Small copies share a buffer, so they seldom have to wait for one.
+    """
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._lock = driver, threading.Lock()
-        self._stages = cycle(
-            [_Stage(driver.allocate_pinned(CHUNK), driver.mark()) for _ in range(_BUFFERS)]
-        )
+        self._stages = deque(_Stage(driver.allocate_pinned(CHUNK)) for _ in range(_BUFFERS))
+        self._used = 0
+        """Of the first stage, which is the one being filled."""
 
     @contextmanager
-    def _next_stage(self) -> Iterator[_Stage]:
+    def _room(self, nbytes: int) -> Iterator[tuple[int, Bytes]]:
+        """Pinned memory that the device is done with: its address, and its bytes."""
         self._driver.require_alive()
         with self._lock:
-            yield next(self._stages)
+            if self._used + nbytes > CHUNK:
+                self._turn_to_next_stage()
+            memory, start = self._stages[0].memory, self._used
+            self._used += aligned(nbytes)
+            yield memory.address + start, memory.data[start : start + nbytes]
+
+    def _turn_to_next_stage(self) -> None:
+        self._stages[0].idle = self._driver.mark()
+        if (idle := self._stages[1].idle) is not None:
+            self._driver.wait(idle)
+        self._stages.rotate(-1)
+        self._used = 0
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """Queue a copy of a contiguous array, which the caller may change at once."""
         for offset, chunk in _chunks(array):
-            with self._next_stage() as stage:
-                self._driver.wait(stage.idle)
-                stage.memory.data[: chunk.size] = chunk
-                self._driver.copy(address + offset, stage.memory.address, chunk.size)
-                stage.idle = self._driver.mark()
+            with self._room(chunk.size) as (pinned_address, pinned):
+                pinned[:] = chunk
+                self._driver.copy(address + offset, pinned_address, chunk.size)
 
     def download(self, array: NDArray[Any], address: int) -> None:
         """Fill a contiguous array, after all the work queued so far."""
         for offset, chunk in _chunks(array):
-            with self._next_stage() as stage:
-                self._driver.copy(stage.memory.address, address + offset, chunk.size)
+            with self._room(chunk.size) as (pinned_address, pinned):
+                self._driver.copy(pinned_address, address + offset, chunk.size)
                 self._driver.wait()
-                chunk[:] = stage.memory.data[: chunk.size]
+                chunk[:] = pinned
+                self._forget_finished_copies()
+
+    def _forget_finished_copies(self) -> None:
+        self._used = 0
+        for stage in self._stages:
+            stage.idle = None
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[tuple[int, Bytes]]:

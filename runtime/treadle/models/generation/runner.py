@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import CompiledFunction, DTypeLike, TensorLike
+from treadle import CompiledFunction, DTypeLike, TensorLike, deferred_checks
 from treadle.models.decoder import Batch, Decoder
 from treadle.models.generation.pages import PAGE_SIZE
 from treadle.models.generation.reply import Logprob
@@ -50,6 +50,7 @@ class Runner:
         if self._graphs is not None:
             self._graphs.close()
 
+    @deferred_checks()
     def draw(
         self, step: Step, stream: TensorLike | None = None, *, may_capture: bool = True
     ) -> Draws:
@@ -63,11 +64,13 @@ class Runner:
         logits = forward(step.shape, integers, None, stream)
         return self._draw_with(step.extras, logits, unpack(integers, step.shape)[1], reals)
 
+    @deferred_checks()
     def pass_on(self, step: Step, stream: TensorLike | None = None) -> TensorLike:
         """Run an earlier part of a split model, and give the stream for the next."""
         integers = self._backend.factory.from_numpy(step.integers)
         return self._function_for(step.shape)(step.shape, integers, None, stream)
 
+    @deferred_checks()
     def logits(self, ids: Sequence[int], start: int, end: int) -> NDArray[np.float32]:
         """After each of `ids[start:end]`, for a sequence that has all the pages to itself."""
         upload, count = self._backend.factory.from_numpy, end - start
@@ -125,7 +128,8 @@ class Runner:
         tokens = self._sample(penalized, draws, reals, **settings)
         if extras.alternatives is None:
             return Draws(tokens.tolist())
-        return Draws(tokens.tolist(), self._logprobs(logits, tokens, extras.alternatives))
+        logprobs = self._logprobs(logits, tokens, extras.alternatives)
+        return Draws([each.token for each in logprobs], logprobs)
 
     def _penalize_repeats(
         self, logits: TensorLike, seen: NDArray[np.int64], penalties: NDArray[np.float32]
@@ -143,10 +147,11 @@ class Runner:
     def _logprobs(self, logits: TensorLike, tokens: TensorLike, alternatives: int) -> list[Logprob]:
         ops = self._backend.ops
         logprobs = ops.log_softmax(logits.to_dtype("float32"))
-        own = ops.take_along_axis(logprobs, tokens.reshape((-1, 1)), axis=1)
+        drawn = tokens.reshape((-1, 1))
+        own = ops.take_along_axis(logprobs, drawn, axis=1)
         best, best_ids = ops.top_k(logprobs, min(alternatives, self._choices))
-        rows = zip(tokens.tolist(), own.tolist(), best_ids.tolist(), best.tolist(), strict=True)
-        return [
-            Logprob(token, logprob, list(zip(ids, values, strict=True)))
-            for token, (logprob,), ids, values in rows
-        ]
+        # Each read waits for the device, so the drawn token goes in front of its alternatives.
+        ids = ops.concat([drawn.to_dtype(best_ids.dtype), best_ids], axis=1).tolist()
+        values = ops.concat([own, best], axis=1).tolist()
+        rows = (list(zip(*row, strict=True)) for row in zip(ids, values, strict=True))
+        return [Logprob(*chosen, others) for chosen, *others in rows]
