@@ -419,7 +419,9 @@ async def test_a_backend_that_meets_the_requirements_runs_the_model(folder, opti
         else not needs.quant_types
     )
     assert MockBackend(memory_limit=needs.memory - 1).capabilities().unmet(needs)
-    backend = MockBackend(memory_limit=needs.memory)
+    # A GPU that has bfloat16 would run a quantized model in it, but none needs to have it.
+    dtypes = set(treadle.DataType) - {treadle.DataType.BFLOAT16} | needs.dtypes
+    backend = MockBackend(memory_limit=needs.memory, capabilities={"supported_dtypes": dtypes})
     async with backend, LanguageModel(backend, folder, context=600, **options) as llm:
         await llm.generate(words(598), max_tokens=2)
         assert backend.calls.last("write_kv").dtypes[0] == treadle.DataType.parse(cached_as)

@@ -79,17 +79,20 @@ class Checkpoint(Generic[Network]):
     def is_quantized(self) -> bool:
         return any(isinstance(each.loads_as, QuantType) for each in self.weights.tensors.values())
 
-    def activations(self, accelerated: bool) -> DataType:
-        """float32, unless `dtype` was given, or a GPU runs the checkpoint's own float type."""
-        dtype = self._preferred_dtype(accelerated)
+    def activations(self, backend: ComputeBackend | None = None) -> DataType:
+        """Their type on a backend, by default the CPU. A GPU computes in 16 bits if it can."""
+        dtype = self._preferred_dtype(backend)
         overflows = dtype is DataType.FLOAT16 and not self.network.fits_float16
         return DataType.FLOAT32 if overflows else dtype
 
-    def _preferred_dtype(self, accelerated: bool) -> DataType:
+    def _preferred_dtype(self, backend: ComputeBackend | None) -> DataType:
         if self._dtype is not None:
             return self._dtype
-        if self.is_quantized or not accelerated:
+        if backend is None or not backend.is_accelerated:
             return DataType.FLOAT32
+        if self.is_quantized:  # Nothing says that its activations would fit float16.
+            has_bfloat16 = DataType.BFLOAT16 in backend.capabilities().supported_dtypes
+            return DataType.BFLOAT16 if has_bfloat16 else DataType.FLOAT32
         memory = Counter[DataType]()
         for tensor in self.weights.tensors.values():
             memory[DataType.parse(str(tensor.loads_as))] += tensor.memory
@@ -112,7 +115,7 @@ class Checkpoint(Generic[Network]):
         needed = [name for table in manifest.derived.values() for name in table.needs]
         chosen = self.recipes if only is None else [*only, *needed]
         recipes = {name: self.recipes[name] for name in chosen}
-        manifest.loaded_at = Home(backend, prefix, self.activations(backend.is_accelerated))
+        manifest.loaded_at = Home(backend, prefix, self.activations(backend))
         names: list[str] = []
         try:
             await in_thread(self.source.download, progress)

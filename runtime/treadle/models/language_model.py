@@ -145,7 +145,7 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         check_context(self._context, self._decoder)
         defaults = await in_thread(read_defaults, checkpoint.source)
         defaults["speculate"] = self._speculate
-        self._cache_dtype = cache_dtype(checkpoint, self.backend.is_accelerated)
+        self._cache_dtype = cache_dtype(checkpoint, self.backend)
         self._scoring = anyio.Lock()
         async with AsyncExitStack() as stack:
             tokenizer = await self._load(checkpoint, stack)

@@ -52,7 +52,7 @@ def _for_decoder(checkpoint: Checkpoint[Decoder], context: int | None) -> Backen
     read_defaults(checkpoint.source)
     tokens = context or min(decoder.sizes.context, USUAL_LENGTH)
     # The CPU's cache is never the smaller one, and a GPU's has a type that the weights have.
-    cached_as = cache_dtype(checkpoint, accelerated=False)
+    cached_as = cache_dtype(checkpoint)
     cache = pages_for(tokens) * page_nbytes(decoder, cached_as)
     step = min(tokens, PROMPT_CHUNK) * decoder.sizes.width * _WORKING_ROWS * 4
     types = {tensor.loads_as for tensor in checkpoint.weights.tensors.values()} | {cached_as}

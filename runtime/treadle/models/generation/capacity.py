@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from treadle import DataType, InvalidArgumentError
+from treadle import ComputeBackend, DataType, InvalidArgumentError
 from treadle.models.checkpoint import Checkpoint
 from treadle.models.decoder import Decoder
 from treadle.models.generation.options import is_integer
@@ -24,9 +24,14 @@ class Capacity(NamedTuple):
     """How many more may wait."""
 
 
-def cache_dtype(checkpoint: Checkpoint[Decoder], accelerated: bool) -> DataType:
-    """Beside quantized weights, float16 keys and values lose next to nothing."""
-    return DataType.FLOAT16 if checkpoint.is_quantized else checkpoint.activations(accelerated)
+def cache_dtype(checkpoint: Checkpoint[Decoder], backend: ComputeBackend | None = None) -> DataType:
+    """Beside quantized weights, float16 keys and values lose next to nothing.
+
+    But a GPU's tensor cores take 16-bit queries only with keys of the same type.
+    """
+    activations = checkpoint.activations(backend)
+    must_match = backend is not None and backend.is_accelerated and activations.itemsize == 2
+    return DataType.FLOAT16 if checkpoint.is_quantized and not must_match else activations
 
 
 def page_nbytes(decoder: Decoder, dtype: DataType) -> int:
