@@ -18,6 +18,7 @@ elif stand_in.ON_HARDWARE:  # These import the stand-in, which turns Triton into
         "test_device.py",
         "test_machine_code.py",
         "test_stand_in.py",
+        "test_steps.py",
     ]
 else:
     import cuda.stand_in.interpreter  # noqa: F401

@@ -11,7 +11,9 @@ class TestCuda(BackendConformance):
     """A few cases of each op, and a format for each way of reading codes and factors."""
 
     examples = 3
-    quant_types = tuple(map(QuantType.parse, ("Q8_0", "Q1_0", "Q2_K", "Q4_K", "Q6_K", "MXFP4")))
+    quant_types = tuple(
+        map(QuantType.parse, ("INT8", "Q8_0", "Q1_0", "Q2_K", "Q4_K", "Q6_K", "MXFP4"))
+    )
 
     @pytest.fixture
     def backend_factory(self, gpu):

@@ -5,7 +5,7 @@ import pytest
 
 from treadle import quant
 from treadle.cpu import CpuBackend
-from treadle_interfaces import OutOfRangeError, QuantType, UnsupportedError
+from treadle_interfaces import InvalidArgumentError, OutOfRangeError, QuantType, UnsupportedError
 
 pytestmark = pytest.mark.anyio
 
@@ -150,21 +150,45 @@ async def test_top_k_of_a_long_row_is_a_stable_sort(backend, k):
     assert found.tolist() == values[expected].tolist()
 
 
-async def test_sampling_a_large_vocabulary_draws_what_the_cpu_draws(backend):
+@pytest.mark.parametrize("length", [5000, 8300], ids=["whole", "split"])
+async def test_sampling_a_large_vocabulary_draws_what_the_cpu_draws(backend, length):
     settings = {
-        "seeds": [1, 2, 3, -4, 5, 2**62],
-        "positions": [0, 1, 2, 3, 4, 5],
-        "temperature": [1.0, 0.7, 1.3, 1.0, 0.0, 2.0],
-        "top_k": [0, 40, 0, 3000, 0, 0],
-        "top_p": [1.0, 1.0, 0.9, 0.5, 1.0, 0.2],
+        "seeds": [1, 2, 3, -4, 5, 2**62, 7, 8, 9, 10],
+        "positions": [0, 1, 2, 3, 4, 5, 6, 7, 8, 9],
+        "temperature": [1.0, 0.7, 1.3, 1.0, 0.0, 2.0, 3.0, 2.0, 9.0, 9.0],
+        "top_k": [0, 40, 0, 3000, 0, 0, 0, length, 0, 50],
+        "top_p": [1.0, 1.0, 0.9, 0.5, 1.0, 0.2, 1.0, 0.1, 1.0, 0.8],
+        "min_p": [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.1, 0.3, 0.0, 0.0],
     }
 
     def draw(on):
-        logits = on.factory.from_numpy(3 * normal(6, 5000).round(1))
+        logits = on.factory.from_numpy(3 * normal(10, length).round(1))
         return on.ops.sample(logits, **{n: on.factory.from_numpy(x) for n, x in settings.items()})
 
     async with CpuBackend(threads=1) as cpu:
         assert draw(backend).tolist() == draw(cpu).tolist()
+
+
+async def test_a_split_vocabulary_honours_masks_and_values_that_are_not_finite(backend):
+    make, length = backend.factory.from_numpy, 8224
+    logits, allowed = normal(4, length), np.full((4, length // 32), -1, np.int32)
+    logits[0, [5000, 8000]], logits[1, [3000, 7000]] = np.nan, np.inf
+    logits[2, :-1], allowed[3] = -np.inf, 0
+    with pytest.raises(InvalidArgumentError, match="row 3"):
+        backend.ops.sample(make(logits), 1, 2, 1.0, allowed=make(allowed))
+    allowed[3, 200] = 4
+    for settings in {"temperature": 1.0}, {"temperature": 1.0, "top_p": 0.9}, {"temperature": 0}:
+        drawn = backend.ops.sample(make(logits), 1, 2, allowed=make(allowed), **settings)
+        assert drawn.tolist() == [5000, 3000, length - 1, 200 * 32 + 2]
+
+
+async def test_a_product_of_the_two_16_bit_types_loses_no_bits(backend):
+    x, weight = np.full((2, 16), 1 + 2**-10), np.full((3, 16), 1 + 2**-7)
+    weight[:, 1:] = 0
+    make = backend.factory.from_numpy
+    bias = make(np.full(3, -(1 + 2**-7)))
+    result = backend.ops.linear(make(x, "float16"), make(weight, "bfloat16"), bias)
+    assert result.tolist() == [[2**-10 + 2**-17] * 3] * 2
 
 
 async def test_a_view_off_a_16_byte_boundary_gets_a_kernel_of_its_own(backend):

@@ -1,11 +1,11 @@
-"""A Llama with random weights, against the CPU backend."""
+"""A Llama and a BERT with random weights, against the CPU backend."""
 
 import numpy as np
 import pytest
 
 from treadle.cpu import CpuBackend
 from treadle.cuda import CudaBackend
-from treadle.models import Batch, Decoder, LanguageModel, read_checkpoint
+from treadle.models import Batch, Decoder, Encoder, LanguageModel, read_checkpoint
 from treadle_testkit import write_checkpoint
 
 pytestmark = pytest.mark.anyio
@@ -32,10 +32,18 @@ def logits(backend, decoder, cache_dtype):
     return np.concatenate(results)
 
 
-# Against quantized weights each product of the prompt is in TF32, which keeps 11 bits.
-@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 1e-5), ("q4_0", 5e-3)])
-async def test_logits_match_the_cpu(backend, folder, quantize, tolerance):
-    checkpoint = read_checkpoint(folder, Decoder, quantize=quantize)
+# Against quantized weights each product of a float32 prompt is in TF32, which keeps 11 bits.
+# By default such a model computes in bfloat16, which keeps 8.
+@pytest.mark.parametrize(
+    ("quantize", "dtype", "cache", "tolerance"),
+    [
+        (None, "float32", "float32", 1e-5),
+        ("q4_0", "float32", "float16", 5e-3),
+        ("int8", None, "bfloat16", 4 * 2**-8),
+    ],
+)
+async def test_logits_match_the_cpu(backend, folder, quantize, dtype, cache, tolerance):
+    checkpoint = read_checkpoint(folder, Decoder, quantize=quantize, dtype=dtype)
     async with CpuBackend(threads=1) as cpu, checkpoint.loaded(cpu) as reference:
         # The same weights as floats, so that the CPU's own int8 rounding hides nothing.
         for name, weight in list(cpu.weights.items()):
@@ -43,8 +51,8 @@ async def test_logits_match_the_cpu(backend, folder, quantize, tolerance):
                 cpu.weights.put(name, weight.dequantize().to_numpy(), replace=True)
         expected = await cpu.run(logits, cpu, reference, "float32")
     async with checkpoint.loaded(backend) as decoder:
-        got = await backend.run(logits, backend, decoder, "float16" if quantize else "float32")
-    assert np.linalg.norm(got - expected) < tolerance * np.linalg.norm(expected)
+        got = await backend.run(logits, backend, decoder, cache)
+    assert np.linalg.norm(got.astype(np.float32) - expected) < tolerance * np.linalg.norm(expected)
 
 
 async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu, folder):
@@ -62,6 +70,22 @@ async def test_a_decoding_step_launches_kernels_as_they_were_compiled(install, a
     """Here the stand-in takes each parameter list from real PTX."""
     machine = install(assembler=assembler)
     backend = CudaBackend()
-    async with backend, LanguageModel(backend, folder, quantize="q4_0", slots=1) as llm:
+    async with backend, LanguageModel(backend, folder, quantize="q4_0", warm=False) as llm:
         assert len((await llm.generate([1], max_tokens=1, temperature=1.0)).tokens) == 1
-    assert {"packed_gemv", "paged_flash_attention", "draw", "graph"} <= set(machine.launched)
+    assert {"gemv", "gemv_epilogue", "paged_flash_attention", "draw", "graph"} <= set(
+        machine.launched
+    )
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("quantize", "least"), [(None, 1 - 1e-6), ("int8", 0.999)])
+async def test_an_encoder_gives_the_vectors_that_the_cpu_gives(gpu, tmp_path, quantize, least):
+    folder = write_checkpoint(tmp_path, "bert", max_position_embeddings=16)
+
+    async def embed(backend):
+        async with backend, Encoder(backend, folder, quantize=quantize) as encoder:
+            vectors = await encoder.embed(["a", "longer text"])
+            return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+    cosines = (await embed(CudaBackend()) * await embed(CpuBackend(threads=1))).sum(1)
+    assert cosines.min() > least

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+from math import prod
 
 import pytest
 
@@ -20,6 +21,8 @@ from treadle_interfaces import DataType, KernelError, QuantType
 F32, F16, BF16, I32 = map(DataType, ("float32", "float16", "bfloat16", "int32"))
 OPS = PUBLIC | {op.name: op for op in (internal.copy, internal.full, internal.dequantize)}
 WIDE_LOAD, TENSOR_CORE = r"LDG(STS)?\.E.*\.128", {80: "HMMA", 90: "HGMMA"}
+MOST_BARRIERS = 4
+"""In an iteration of a product's main loop."""
 exhaustive = pytest.mark.exhaustive
 
 
@@ -75,17 +78,62 @@ def vision_calls(dtype):
 
 def fused_calls(dtype):
     x, ids = tensor(dtype, 512, 4096), tensor(I32, 512, 4096)
-    chain = (
+    formula = (
         Part(call("gelu", x), (0,)),
         Part(call("copy", x, "int32"), (2,)),
         Part(call("mul", ids, 3), (3,)),
         Part(call("compare", ids, 0, "<"), (4,)),
         Part(call("where", tensor("bool", 512, 4096), x, x), (5, 2, 1)),
     )
-    yield fused.fused_call(fused.ELEMENTWISE, [x, x], chain, (6,))
+    yield fused.fused_call(fused.ELEMENTWISE, [x, x], formula, (6,))
     weight = tensor(F32, 4096)
-    add_norm = Part(call("add", x, x), (0, 1)), Part(call("rms_norm", x, weight), (3, 2))
-    yield fused.fused_call(fused.ADD_NORM, [x, x, weight], add_norm, (4,))
+    for norm in "rms_norm", "layer_norm":
+        add_norm = Part(call("add", x, x), (0, 1)), Part(call(norm, x, weight), (3, 2))
+        yield fused.fused_call(fused.ADD_NORM, [x, x, weight], add_norm, (4,))
+
+
+def chain(kind, inputs, *parts):
+    """A fused call of (call, its inputs' numbers), whose outputs are all kept."""
+    made = sum(len(part.outputs) for part, _ in parts)
+    results = tuple(range(len(inputs), len(inputs) + made))
+    return fused.fused_call(kind, inputs, tuple(Part(*part) for part in parts), results)
+
+
+def decoding_calls(rows, qtype, other_qtype):
+    """The fused calls of an 8B Llama's layer. A GGUF has some matrices in another format."""
+
+    def matrix(format, *shape):
+        return tensor(BF16, *shape) if format is None else quantized(shape, format)
+
+    x, inner, gain = tensor(BF16, rows, 4096), tensor(BF16, rows, 14336), tensor(F32, 4096)
+    square, wide = matrix(qtype, 4096, 4096), matrix(qtype, 14336, 4096)
+    narrow, down = matrix(other_qtype, 1024, 4096), matrix(other_qtype, 4096, 14336)
+    projections = (call("linear", x, square), (0, 1)), (call("linear", x, narrow), (0, 2))
+    siblings = chain(fused.SIBLINGS, [x, square, narrow], *projections)
+    norm = call("add_rms_norm", x, x, gain), (0, 1, 2)
+    yield chain(fused.PROLOGUE, [x, x, gain, square, narrow], norm, (siblings, (5, 3, 4)))
+
+    q, k = tensor(BF16, rows, 32, 128), tensor(BF16, rows, 8, 128)
+    cache, ids = paged(4096, 16, 8, 128, BF16, 128), tensor("int64", rows)
+    places, frequencies = [tensor("int64", rows, 32), ids, ids], tensor(F32, 64)
+    yield chain(
+        fused.ROPE_WRITE,
+        [q, k, k, cache, *places, frequencies],
+        (call("rope", q, ids, frequencies=frequencies), (0, 6, 7)),
+        (call("rope", k, ids, frequencies=frequencies), (1, 6, 7)),
+        (call("write_kv", cache, k, k, *places), (3, 9, 2, 4, 5, 6)),
+    )
+    attention = call("paged_attention", q, cache, *places), (0, 1, 2, 3, 4)
+    yield chain(fused.FEED, [q, cache, *places, square], attention, (projections[0][0], (6, 5)))
+
+    products = (Part(call("linear", x, wide), (0, at)) for at in (1, 2))
+    gating = *products, Part(call("silu_mul", inner, inner), (3, 4))
+    gated = fused.fused_call(fused.EPILOGUE, [x, wide, wide], gating, (5,))
+    inputs = [x, x, gain, wide, wide]
+    normed_and_gated = Part(*norm), Part(gated, (5, 3, 4))
+    raising = fused.fused_call(fused.PROLOGUE, inputs, normed_and_gated, (7,))
+    lowering = call("linear", inner, down), (6, 5)
+    yield chain(fused.FEED, [*inputs, down], (raising, (0, 1, 2, 3, 4)), lowering)
 
 
 def axis_calls(dtype):
@@ -106,7 +154,8 @@ def choosing_calls(dtype):
 
 def expert_calls(dtype):
     shape = 64, 768, 2048
-    for weight in tensor(dtype, *shape), quantized(shape, QuantType.Q4_K):
+    packed = (quantized(shape, qtype) for qtype in (QuantType.Q4_K, QuantType.INT8))
+    for weight in tensor(dtype, *shape), *packed:
         for tokens, bias in (1, None), (1, tensor(F32, 64, 768)), (512, tensor(F32, 64, 768)):
             x, ids = tensor(dtype, tokens, 2048), tensor(I32, tokens, 4)
             yield call("linear", x, weight, bias, experts=ids)
@@ -159,6 +208,7 @@ def compiled(assembler, target):
             )
             assert report.parameters == declared_parameters(step.variant), call
             assert report.stack == report.count("LDL|STL") == 0, f"{report.name} spills in {call}"
+            assert not report.advice, f"{report.name} is serialized in {call}"
         return reports
 
     return compile_call
@@ -175,17 +225,20 @@ every_format = pytest.mark.parametrize("qtype", tiers(FORMATS, QuantType.Q4_K), 
 @pytest.mark.parametrize("rows", tiers([1, 4], 1))
 def test_few_row_products_read_every_code_in_16_byte_loads(compiled, qtype, rows):
     weight = quantized((8192, 28672), qtype)
-    report = compiled(call("linear", tensor(BF16, rows, 28672), weight))["packed_gemv"]
+    report = compiled(call("linear", tensor(BF16, rows, 28672), weight))["gemv"]
     # A group is a load for each bit of its codes, and four for each row of x's codes.
     assert report.count(WIDE_LOAD) >= FORMATS[qtype].form.bits + 4 * rows
     assert report.count("IDP") >= 64 * rows
 
 
 @every_format
-@pytest.mark.parametrize(("rows", "dtype"), [(512, BF16), (16, F32)])
+@pytest.mark.parametrize(("rows", "dtype"), [(512, BF16), (16, BF16), (5, F32)])
 def test_many_row_quantized_products_use_tensor_cores(compiled, target, qtype, rows, dtype):
     reports = compiled(call("linear", tensor(dtype, rows, 4096), quantized((4096, 4096), qtype)))
-    assert reports["tiled_product"].count(TENSOR_CORE[target.capability])
+    tiled = reports["tiled_product"]
+    assert tiled.count(TENSOR_CORE[target.capability])
+    assert bool(tiled.count(r"HG?MMA.*TF32")) == (dtype is F32)
+    assert 0 < tiled.count_in_loop("BAR", around="HG?MMA") <= MOST_BARRIERS
 
 
 @exhaustive
@@ -196,6 +249,14 @@ def test_every_quantized_tile_uses_tensor_cores(compiled, target, qtype, rows, d
     x, weight = tensor(dtype, rows, 4096), quantized((4096, 4096), qtype)
     reports = compiled(call("linear", x, weight, tensor(F32, 4096), precise))
     assert reports["tiled_product"].count(TENSOR_CORE[target.capability])
+    assert reports["tiled_product"].count_in_loop("BAR", around="HG?MMA") <= MOST_BARRIERS
+
+
+@exhaustive
+@pytest.mark.parametrize("rows", [1, 16, 512])
+def test_int8_rows_of_an_odd_length_compile(compiled, rows):
+    weight = quantized((4096, 4001), QuantType.INT8)
+    assert compiled(call("linear", tensor(BF16, rows, 4001), weight))
 
 
 @every_format
@@ -208,12 +269,61 @@ def test_float_products_use_16_byte_loads_and_tensor_cores(compiled, target, dty
     def reports(rows):
         return compiled(call("linear", tensor(dtype, rows, 4096), tensor(dtype, 4096, 4096)))
 
-    one_row = reports(1)["float_gemv"]
+    one_row = reports(1)["gemv"]
     assert one_row.count(WIDE_LOAD) == one_row.count("LDG") > 0
     for rows in 16, 64, 512:
         tiled = reports(rows)["tiled_product"]
         assert tiled.count(WIDE_LOAD)
         assert tiled.count(TENSOR_CORE[target.capability])
+        assert rows > 16 or tiled.count_in_loop("BAR", around="HG?MMA") <= MOST_BARRIERS
+
+
+def test_a_prompts_attention_in_16_bits_uses_no_tf32(compiled, target):
+    q, ids = tensor(BF16, 512, 32, 128), tensor(I32, 512)
+    cache, table = paged(4096, 16, 8, 128, BF16, 128), tensor(I32, 1, 32)
+    report = compiled(call("paged_attention", q, cache, table, ids, ids))["paged_flash_attention"]
+    assert report.count(TENSOR_CORE[target.capability])
+    assert not report.count(r"HG?MMA.*TF32")
+
+
+def programs(call, target):
+    steps = kernels.plan_call(call, target).steps
+    return {step.variant.kernel.__name__: prod(step.grid) for step in steps}
+
+
+def test_one_tokens_attention_over_512_keys_has_64_programs(target):
+    q, ids = tensor(BF16, 1, 32, 128), tensor(I32, 1)
+    cache, table = paged(4096, 16, 8, 128, BF16, 128), tensor(I32, 1, 512 // 16)
+    attention = call("paged_attention", q, cache, table, ids, ids)
+    assert programs(attention, target)["paged_flash_attention"] >= 64
+
+
+@pytest.mark.parametrize("settings", [(0.0,), (0.8, 40, 0.9)], ids=["greedy", "filtered"])
+def test_sampling_shares_a_vocabulary_among_programs(target, settings):
+    counts = programs(call("sample", tensor(BF16, 1, 128256), 1, 2, *settings), target)
+    assert counts.pop("draw") == 1  # It reads only the short list that the others leave.
+    assert min(counts.values()) >= 128256 // 2048
+
+
+@pytest.mark.parametrize(
+    ("rows", "qtype", "other_qtype"),
+    [
+        pytest.param(1, QuantType.Q4_K, QuantType.Q6_K, marks=pytest.mark.integration),
+        pytest.param(4, QuantType.Q4_K, QuantType.Q6_K, marks=exhaustive),
+        pytest.param(4, QuantType.INT8, QuantType.Q8_0, marks=exhaustive),
+        pytest.param(1, None, None, marks=exhaustive),
+    ],
+    ids=str,
+)
+def test_an_8b_layers_fused_calls_are_9_kernels_with_wide_loads(compiled, rows, qtype, other_qtype):
+    reports = [
+        each for call in decoding_calls(rows, qtype, other_qtype) for each in compiled(call).items()
+    ]
+    assert [name for name, _ in reports] == [
+        *("norm_rows", "gemv", "rotate_and_scatter", "paged_flash_attention", "merge_parts"),
+        *("gemv", "norm_rows", "gemv_epilogue", "gemv"),
+    ]
+    assert all(report.count(WIDE_LOAD) for name, report in reports if "gemv" in name)
 
 
 @exhaustive
@@ -246,7 +356,7 @@ def test_expert_products_use_16_byte_loads_and_tensor_cores(compiled, target):
         if "tiled_experts" in reports:
             assert reports["tiled_experts"].count(TENSOR_CORE[target.capability])
         else:
-            assert (reports.get("packed_pairs") or reports["float_pairs"]).count(WIDE_LOAD)
+            assert reports["multiply_pairs"].count(WIDE_LOAD)
 
 
 @exhaustive
@@ -288,7 +398,7 @@ def test_these_tests_reach_every_kernel(target):
     calls += [*expert_calls(F32), *choosing_calls(F32)]
     calls += [call("linear", tensor(F32, 1, 64), w) for w in (weight, tensor(F32, 64, 64))]
     calls += [call("linear", tensor(F32, 8, 4096), tensor(F32, 64, 4096))]
-    calls += vision_calls(F32)
+    calls += [*vision_calls(F32), *decoding_calls(1, QuantType.Q4_K, QuantType.Q6_K)]
     steps = [step for each in calls for step in kernels.plan_call(each, target).steps]
     modules = (f"{kernels.__name__}.{m.name}" for m in pkgutil.iter_modules(kernels.__path__))
     sources = "".join(inspect.getsource(importlib.import_module(name)) for name in modules)

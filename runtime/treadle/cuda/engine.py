@@ -21,7 +21,7 @@ from treadle.cuda.packing import Packing
 from treadle.cuda.transfers import Transfers
 from treadle.engine import EXTENSIONS, Engine, Launch, Program
 from treadle.engine.planning import has_planner
-from treadle.ops import PUBLIC, Call, fused, internal, products
+from treadle.ops import PUBLIC, Call, internal, products
 from treadle.quant import FORMATS
 from treadle.quant.form import Bytes
 from treadle.tensors.memory import Block
@@ -52,6 +52,7 @@ class Session:
 class CudaEngine(Engine):
     name = "cuda"
     extensions = EXTENSIONS
+    joins_neighbours = True
     kernels: CustomKernels[Any]
 
     def __init__(self, device: Device) -> None:
@@ -96,7 +97,7 @@ class CudaEngine(Engine):
         return BackendCapabilities(
             supported_dtypes=frozenset(DataType),
             supported_devices=tuple(self._gpus),
-            supported_quant_types=frozenset(q for q in FORMATS if not FORMATS[q].form.row_scale),
+            supported_quant_types=frozenset(FORMATS),
             supported_ops=frozenset(PUBLIC),
             max_tensor_dims=MAX_DIMS,
             total_memory=gpu.memory,
@@ -141,9 +142,9 @@ class CudaEngine(Engine):
         return self.session.launcher.program(plan_call(call, self.gpu))
 
     def takes(self, call: Call) -> bool:
-        if call.op == fused.ADD_NORM:
-            return call.parts[-1].call.op == "rms_norm"
-        return call.op == fused.ELEMENTWISE
+        from treadle.cuda.kernels import fusions
+
+        return fusions.takes(call)
 
     def warm(self, layout: AnyLayout) -> None:
         if len(layout.shape) == 2 and (isinstance(layout, QuantLayout) or layout.dtype.is_float):

@@ -19,7 +19,7 @@ from treadle.core.layout import QuantLayout
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.plan import varying
 from treadle.engine.planning import Ref
-from treadle.quant import FORMATS, row_nbytes
+from treadle.quant import FORMATS, row_nbytes, row_scales
 from treadle.quant.form import Blocks, Bytes, Form
 from treadle.quant.rewiring import way_back
 from treadle_interfaces import DataType
@@ -28,11 +28,14 @@ PANEL = 4
 GROUP = 32
 EACH_BYTE = 0x01010101
 _READ_AS = {
-    DataType.UINT32: DataType.UINT32,
-    DataType.FLOAT16: DataType.INT64,
-    DataType.UINT8: DataType.UINT32,
+    "codes": DataType.UINT32,
+    "scale": DataType.INT64,
+    "minimum": DataType.INT64,
+    "factors": DataType.UINT32,
+    "min_factors": DataType.UINT32,
+    "row_scale": DataType.FLOAT32,
 }
-"""Kernels read a panel's four scales, or four factors, as one integer."""
+"""Kernels read a panel's four float16 scales, or four factors, as one integer."""
 
 
 class PackedForm(Form):
@@ -58,15 +61,16 @@ class Field(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A matrix as a kernel sees it. The parts that its form lacks are None."""
+    """A matrix as a kernel sees it. The parts that its form lacks are never read."""
 
     panels: Any
     groups: Any
     codes: Any
-    scale: Any = None
-    minimum: Any = None
-    factors: Any = None
-    min_factors: Any = None
+    scale: Any
+    minimum: Any
+    factors: Any
+    min_factors: Any
+    row_scale: Any
 
 
 class Packing:
@@ -75,9 +79,10 @@ class Packing:
     def __init__(self, layout: QuantLayout) -> None:
         self.format = FORMATS[layout.qtype]
         self.form = form = PackedForm(**vars(self.format.form))
-        self.rows, length = layout.shape[-2:]
-        self.groups, self.panels = length // GROUP, ceil_div(self.rows, PANEL)
-        blocks, spans = length // form.block, length // form.span
+        self.rows, self.length = layout.shape[-2:]
+        blocks = form.blocks_in(self.length)
+        self.groups, self.panels = blocks * form.block // GROUP, ceil_div(self.rows, PANEL)
+        spans, file_nbytes = blocks * form.block // form.span, row_nbytes(layout.qtype, self.length)
         self._way_back = way_back(self.format)
         self.fields: dict[str, Field] = {}
         self.nbytes = 0
@@ -87,30 +92,32 @@ class Packing:
             ("minimum", form.minimum, DataType.FLOAT16, blocks),
             ("factors", form.factor, DataType.UINT8, spans),
             ("min_factors", form.factor_bytes == 2, DataType.UINT8, spans),
-            ("original", not self._way_back, DataType.UINT8, row_nbytes(layout.qtype, length)),
+            ("row_scale", form.row_scale, DataType.FLOAT32, 1),
+            ("original", not self._way_back, DataType.UINT8, file_nbytes),
         ):
             if present:
                 self.fields[name] = Field(dtype, per_row, self.nbytes)
                 self.nbytes += aligned(self.panels * per_row * PANEL * dtype.itemsize)
 
     def argument(self, matrix: Ref) -> Packed:
+        offsets = {name: field.offset for name, field in self.fields.items()}
         pointers = {
-            name: matrix.address(_READ_AS[field.dtype], field.offset)
-            for name, field in self.fields.items()
-            if name in Packed._fields
+            name: matrix.address(dtype, offsets.get(name, 0)) for name, dtype in _READ_AS.items()
         }
         return Packed(varying(self.panels), varying(self.groups), **pointers)
 
     def pack(self, first_row: int, raw: Bytes) -> Iterator[tuple[int, NDArray[Any]]]:
         """For `[rows, bytes]` GGUF blocks that start a panel: each array, and its offset."""
         raw = np.pad(raw, ((0, -len(raw) % PANEL), (0, 0)))
+        parts: dict[str, Any] = {"original": raw}
+        if self.form.row_scale:
+            parts["row_scale"], raw = row_scales.split(raw, self.form)
         blocks = self.format.decode(raw.reshape(-1, self.format.nbytes))
-        parts: dict[str, Any] = blocks._asdict() | {"original": raw}
-        parts["codes"] = self._to_words(blocks.codes)
+        parts |= blocks._asdict() | {"codes": self._to_words(blocks.codes, len(raw))}
         if self.form.shares_factor_byte:
             parts["factors"] = parts["factors"] | parts["min_factors"] << 4
         for name, (dtype, per_row, offset) in self.fields.items():
-            panels = parts[name].reshape(-1, PANEL, per_row).swapaxes(1, 2)
+            panels = parts[name].reshape(len(raw) // PANEL, PANEL, per_row).swapaxes(1, 2)
             yield offset + first_row * per_row * dtype.itemsize, np.ascontiguousarray(panels)
 
     def unpack(self, stored: Bytes) -> Bytes:
@@ -118,15 +125,18 @@ class Packing:
         parts: dict[str, Any] = {}
         for name, (dtype, per_row, offset) in self.fields.items():
             flat = np.frombuffer(stored, dtype.numpy, self.panels * per_row * PANEL, offset)
-            rows = flat.reshape(-1, per_row, PANEL).swapaxes(1, 2).reshape(-1, per_row)
-            parts[name] = rows[: self.rows]
+            panels = flat.reshape(self.panels, per_row, PANEL).swapaxes(1, 2)
+            parts[name] = panels.reshape(self.panels * PANEL, per_row)[: self.rows]
         if self._way_back is None:
             return np.ascontiguousarray(parts["original"])
         parts["codes"] = self._to_codes(parts["codes"])
         if self.form.shares_factor_byte:
             parts["min_factors"], parts["factors"] = np.divmod(parts["factors"], 16)
-        count = parts["codes"].size // self.form.block
-        return self._way_back(Blocks(**parts).side_by_side(count))
+        scales, count = parts.pop("row_scale", None), parts["codes"].size // self.form.block
+        raw = self._way_back(Blocks(**parts).side_by_side(count)) if count else np.empty(0, "u1")
+        if scales is None:
+            return raw
+        return row_scales.join(scales, raw.reshape(self.rows, self.groups * GROUP), self.length)
 
     def _quad_places(self) -> Iterator[tuple[int, int, int, int, int]]:
         """For each piece of each quad: the quad, its low bit, its word, its shift and its mask."""
@@ -135,15 +145,15 @@ class Packing:
                 word, shift = divmod(quad * width, 8)
                 yield quad, low, low + word, shift, (2**width - 1) * EACH_BYTE
 
-    def _to_words(self, codes: Bytes) -> NDArray[np.uint32]:
-        quads = np.ascontiguousarray(codes).view(np.uint32).reshape(-1, self.groups, 8)
+    def _to_words(self, codes: Bytes, rows: int) -> NDArray[np.uint32]:
+        quads = np.ascontiguousarray(codes).view(np.uint32).reshape(rows, self.groups, 8)
         words = np.zeros((len(quads), self.form.bits, self.groups), np.uint32)
         for quad, low, word, shift, mask in self._quad_places():
             words[:, word] |= (quads[..., quad] >> low & mask) << shift
         return words
 
     def _to_codes(self, words: NDArray[np.uint32]) -> Bytes:
-        words = words.reshape(-1, self.form.bits, self.groups)
+        words = words.reshape(len(words), self.form.bits, self.groups)
         quads = np.zeros((len(words), self.groups, 8), np.uint32)
         for quad, low, word, shift, mask in self._quad_places():
             quads[..., quad] |= (words[:, word] >> shift & mask) << low

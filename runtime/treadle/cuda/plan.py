@@ -16,6 +16,7 @@ from treadle.cuda.compiler import Constant, Parameter, Variant
 from treadle.cuda.driver import Gpu
 from treadle.cuda.faults import Check
 from treadle.engine.planning import Address, BasePlan, Ref
+from treadle.ops import Call
 from treadle_interfaces import DataType, UnsupportedError
 
 TRITON_TYPES = {
@@ -75,6 +76,14 @@ class Plan(BasePlan):
         super().__init__()
         self.op, self.gpu = op, gpu
         self.steps: list[Step] = []
+        self.to_round: dict[Address, Ref] = {}
+        self.rounded: dict[Address, Any] = {}
+        """Activations by where they start. See `kernels/rounding.py`."""
+
+    def add_part(self, call: Call, operands: list[Ref]) -> None:
+        """Plan a part of a fused call, under its own name."""
+        self.op = call.op
+        self.add(call, operands)
 
     def check(self, what: str, low: int | None = 0, op: str | None = None) -> tuple[Any, ...]:
         """The argument with which a kernel calls `within`."""

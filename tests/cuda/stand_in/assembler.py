@@ -23,9 +23,22 @@ class Report(NamedTuple):
     stack: int
     """Bytes of local memory, which is where registers spill."""
     instructions: Counter
+    loops: list[Counter]
+    """The instructions of each loop, with those of any within it."""
+    advice: list[str]
+    """The assembler's C75xx warnings, which say that it serialized Hopper's tensor cores."""
 
     def count(self, pattern):
-        return sum(n for name, n in self.instructions.items() if re.match(pattern, name))
+        return _count(self.instructions, pattern)
+
+    def count_in_loop(self, pattern, around):
+        """In the shortest loop that has an instruction like `around`."""
+        loops = [loop for loop in self.loops if _count(loop, around)]
+        return _count(min(loops, key=Counter.total), pattern)
+
+
+def _count(instructions, pattern):
+    return sum(n for name, n in instructions.items() if re.match(pattern, name))
 
 
 class _Pickler(pickle.Pickler):
@@ -69,6 +82,31 @@ def _tool(name, *arguments):
     return subprocess.run([program, *arguments], capture_output=True, text=True, check=True).stdout
 
 
+def _instructions(code):
+    return Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", code))
+
+
+def _loops(code):
+    """A loop is the code from a label to a later branch back to it."""
+    labels = {label[1]: label.end() for label in re.finditer(r"^(\.L\w+):", code, re.MULTILINE)}
+    branches = re.finditer(r"BRA.*`\((\.L\w+)\)", code)
+    spans = [(labels[branch[1]], branch.end()) for branch in branches]
+    return [_instructions(code[start:end]) for start, end in spans if start < end]
+
+
+def _advice(ptx, gpu, folder):
+    """Triton drops what its assembler says, so that runs again."""
+    from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+
+    if "wgmma" not in ptx:
+        return []
+    (source := folder / "kernel.ptx").write_text(ptx)
+    target = f"--gpu-name={sm_arch_from_capability(gpu.capability)}"
+    command = [get_ptxas(gpu.capability).path, "-v", target, source, "-o", os.devnull]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return re.findall(r"C75\d\d.*", log)
+
+
 def _examine(variant, gpu):
     from treadle.cuda.compiler import build
 
@@ -78,12 +116,15 @@ def _examine(variant, gpu):
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder) / "kernel.cubin").write_bytes(binary.cubin)
         code, usage = _tool("nvdisasm", "-c", cubin), _tool("cuobjdump", "-res-usage", cubin)
+        advice = _advice(binary.ptx, gpu, Path(folder))
     return (
         binary.name,
         [("f" if kind == "f" else "i") + width for kind, width in declared],
         binary.shared_memory,
         *map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()),
-        Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", code)),
+        _instructions(code),
+        _loops(code),
+        advice,
     )
 
 

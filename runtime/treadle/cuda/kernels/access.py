@@ -16,6 +16,18 @@ def share(SIZE: tl.constexpr):
 
 
 @triton.jit
+def at_least_once(first, end):
+    """An end for a loop of masked tensor-core products, which then never runs zero times.
+
+    A path around the loop would set the sums by other instructions. Hopper's assembler answers
+    that by running the products one at a time (its warning C7515).
+    """
+    end = tl.maximum(end, first + 1)
+    tl.assume(first < end)
+    return end
+
+
+@triton.jit
 def unravel(flat, sizes):
     index = ()
     for axis in tl.static_range(len(sizes) - 1, 0, -1):
@@ -53,6 +65,12 @@ def store(view, index, value, mask):
     if view.data.dtype.element_ty.is_floating():
         value = value.to(tl.float32)
     tl.store(at(view, index), value.to(view.data.dtype.element_ty), mask)
+
+
+@triton.jit
+def as_stored(view, value):
+    """What `load` would give back for a float."""
+    return value.to(view.data.dtype.element_ty).to(tl.float32)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from treadle.core.sizes import ceil_div
+from treadle.cuda.compiler import Constant
 from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
 from treadle.cuda.kernels.products import operand_type
 from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
@@ -34,30 +35,33 @@ class Scale(NamedTuple):
     cap: Any
 
 
+class Rotation(NamedTuple):
+    """A call of `rope` as a kernel sees it."""
+
+    out: Any
+    x: Any
+    positions: Any
+    frequencies: Any
+    log_ratio: Any
+    heads: Any
+    pairs: Any
+    interleaved: Any
+
+
 @triton.jit
-def rotate(
-    out,
-    x,
-    positions,
-    frequencies,
-    log_ratio,
-    heads,
-    pairs,
-    INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr,
-    PAIRS: tl.constexpr,
-):
+def rotate(rotation, HEADS: tl.constexpr, PAIRS: tl.constexpr):
+    out, x, heads, pairs = rotation.out, rotation.x, rotation.heads, rotation.pairs
     token, pair = tl.program_id(0), tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
-    if frequencies is None:
-        frequency = tl.exp2(pair.to(tl.float64) * log_ratio)
+    if rotation.frequencies is None:
+        frequency = tl.exp2(pair.to(tl.float64) * rotation.log_ratio)
     else:
-        frequency = load(frequencies, (pair,), pair < pairs).to(tl.float64)
+        frequency = load(rotation.frequencies, (pair,), pair < pairs).to(tl.float64)
     # Whole turns are dropped in float64, so the angle is accurate at any position.
-    position = load(positions, (token,), True).to(tl.float64)
+    position = load(rotation.positions, (token,), True).to(tl.float64)
     turns = position * frequency * tl.full((), _TURNS_PER_RADIAN, tl.float64)
     half_turns = (2 * (turns - tl.floor(turns + 0.5))).to(tl.float32)
     cos, sin = libdevice.cospi(half_turns), libdevice.sinpi(half_turns)
-    first, second = (2 * pair, 2 * pair + 1) if INTERLEAVED else (pair, pair + pairs)
+    first, second = (2 * pair, 2 * pair + 1) if rotation.interleaved else (pair, pair + pairs)
     for start in range(0, heads, HEADS):
         head = start + tl.arange(0, HEADS)[:, None]
         live = (head < heads) & (pair < pairs)
@@ -298,7 +302,7 @@ def attention(
     )
 
 
-def rope(
+def rotation(
     plan: Plan,
     out: Ref,
     x: Ref,
@@ -307,25 +311,22 @@ def rope(
     interleaved: bool,
     frequencies: Ref | None,
     rotary_dim: int | None = None,
-) -> None:
+) -> Rotation:
+    """The features that are not turned are copied now."""
     if rotary_dim is not None:
         plan.copy(out[..., rotary_dim:], x[..., rotary_dim:])
         out, x = out[..., :rotary_dim], x[..., :rotary_dim]
-    tokens, heads, dim = x.shape
-    plan.launch(
-        rotate,
-        (tokens, ceil_div(dim // 2, 32)),
-        out=out,
-        x=x,
-        positions=positions,
-        frequencies=frequencies,
-        log_ratio=np.float64(-2 * math.log2(theta) / dim),
-        heads=varying(heads),
-        pairs=dim // 2,
-        INTERLEAVED=interleaved,
-        HEADS=32,
-        PAIRS=32,
+    _, heads, dim = x.shape
+    log_ratio = np.float64(-2 * math.log2(theta) / dim)
+    return Rotation(
+        out, x, positions, frequencies, log_ratio, varying(heads), dim // 2, Constant(interleaved)
     )
+
+
+def rope(plan: Plan, out: Ref, **arguments: Any) -> None:
+    turn = rotation(plan, out, **arguments)
+    grid = out.shape[0], ceil_div(turn.pairs, 32)
+    plan.launch(rotate, grid, rotation=turn, HEADS=32, PAIRS=32)
 
 
 PLANNERS: dict[str, Any] = {"attention": attention, "rope": rope}

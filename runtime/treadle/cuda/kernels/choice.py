@@ -1,67 +1,49 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Top-k and sampling, without sorting.
 
-Each value becomes a key: its rank, then its id reversed. Keys are distinct and in the order of
-choice, so a filter is a floor on the keys, which bisection finds. Cheap bounds first cut a
-vocabulary down to a short list, and the bisection runs on that.
+Cheap bounds first cut a row's keys down to a short list, and the exact filters run on that.
 """
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import triton
 import triton.language as tl
 
 from treadle.core.sizes import ceil_div
+from treadle.cuda.kernels import narrowing
 from treadle.cuda.kernels.access import INFINITY, at, load, report, share, store, within
-from treadle.cuda.kernels.rows import argmax, columns, rank, row_max, row_sum
+from treadle.cuda.kernels.keys import (
+    LAST_ID,
+    NO_KEY,
+    TILE,
+    Settings,
+    column_peaks,
+    cutoff,
+    id_of,
+    is_drawn,
+    key_of,
+    mass,
+    read_keys,
+    relative_floor,
+    uniform,
+    value_of,
+    weigh,
+)
+from treadle.cuda.kernels.rows import argmax, columns, row_max, row_sum
 from treadle.cuda.plan import Plan, View, power_of_two, scalar, varying
 from treadle.engine.planning import Ref
 from treadle.ops import choice
 from treadle_interfaces import DataType
 
-_ID_BITS = tl.constexpr(31)
-_LAST_ID = tl.constexpr(choice.MAX_CHOICES)
-_NO_KEY = tl.constexpr(-1)
-_GOLDEN = tl.constexpr(choice.GOLDEN)
-_MIX_ROUNDS = tl.constexpr(choice.MIX_ROUNDS)
 _WORD_BITS = tl.constexpr(choice.WORD_BITS)
-_TILE = 2048
-
-
-class Settings(NamedTuple):
-    seeds: Any
-    positions: Any
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    repetition_penalty: Any
-    min_p: Any
-    frequency_penalty: Any
-    presence_penalty: Any
-
-
-@triton.jit
-def _key(value, id):
-    return (rank(value).to(tl.int64) + 2**31) << _ID_BITS | (id ^ _LAST_ID)
-
-
-@triton.jit
-def _id(key):
-    return ~key & _LAST_ID
-
-
-@triton.jit
-def _value(key):
-    bits = ((key >> _ID_BITS) - 2**31).to(tl.int32)
-    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def make_keys(keys, x, count, length, BLOCK: tl.constexpr):
     flat = share(BLOCK)
     index, live = (flat // length, flat % length), flat < count
-    store(keys, index, _key(load(x, index, live), index[1]), live)
+    store(keys, index, key_of(load(x, index, live), index[1]), live)
 
 
 @triton.jit
@@ -93,7 +75,7 @@ def penalize(keys, x, counts, settings, history, check, count, recent, length, B
     if counts is not None:
         repeats = load(counts, index, live) * load(settings.frequency_penalty, row, live)
         value -= repeats + load(settings.presence_penalty, row, live)
-    store(keys, index, _key(value, index[1]), live)
+    store(keys, index, key_of(value, index[1]), live)
 
 
 @triton.jit
@@ -103,48 +85,7 @@ def forbid(keys, allowed, count, length, BLOCK: tl.constexpr):
     row, id, live = flat // length, flat % length, flat < count
     word = load(allowed, (row, id // _WORD_BITS), live).to(tl.int64)
     forbidden = (word >> id % _WORD_BITS) & 1 == 0
-    store(keys, (row, id), tl.full((BLOCK,), _NO_KEY, tl.int64), live & forbidden)
-
-
-@triton.jit
-def _read(keys, row, count, start, BLOCK: tl.constexpr):
-    """A tile of each row's list, which is `count` long."""
-    index, mask = columns((row,), True, start, count, BLOCK)
-    return tl.where(mask, load(keys, index, mask), _NO_KEY)
-
-
-@triton.jit
-def _weigh(key, floor, softmax):
-    """0 below the floor. Otherwise 1, or given (top, temperature) the softmax's numerator."""
-    if softmax is None:
-        weight = (key >= floor).to(tl.int32)
-    else:
-        weight = tl.exp((_value(key) - softmax[0]) / softmax[1])
-        weight = tl.where(key >= floor, weight, 0.0).to(tl.float64)
-    return weight
-
-
-@triton.jit
-def _mass(keys, row, count, floor, softmax, BLOCK: tl.constexpr):
-    totals = _weigh(_read(keys, row, count, 0, BLOCK), floor, softmax)
-    for start in range(BLOCK, tl.max(count), BLOCK):
-        totals += _weigh(_read(keys, row, count, start, BLOCK), floor, softmax)
-    return row_sum(totals)
-
-
-@triton.jit
-def _cutoff(keys, row, count, goal, softmax, length, BLOCK: tl.constexpr):
-    """The highest floor that keeps a mass of `goal`, or 0."""
-    floor = tl.zeros(row.shape, tl.int64)
-    bit = tl.full((), 2**62, tl.int64)
-    while bit > 0:
-        trial = floor | bit
-        if (bit >= length) & (bit <= _LAST_ID):  # No id is this large, so every key has the bit.
-            floor = trial
-        else:
-            floor = tl.where(_mass(keys, row, count, trial, softmax, BLOCK) >= goal, trial, floor)
-        bit >>= 1
-    return floor
+    store(keys, (row, id), tl.full((BLOCK,), NO_KEY, tl.int64), live & forbidden)
 
 
 @triton.jit
@@ -152,7 +93,7 @@ def _keep(keys, row, count, floor, BLOCK: tl.constexpr):
     """Drop the keys below the floor, close the gaps in order, and return the new count."""
     kept = tl.zeros(row.shape, tl.int32)
     for start in range(0, tl.max(count), BLOCK):
-        key = _read(keys, row, count, start, BLOCK)
+        key = read_keys(keys, row, count, start, BLOCK)
         stays = (key >= floor).to(tl.int32)
         tl.debug_barrier()
         store(keys, (row, kept + tl.cumsum(stays, 1) - 1), key, stays > 0)
@@ -162,31 +103,22 @@ def _keep(keys, row, count, floor, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _peaks(keys, row, count, BLOCK: tl.constexpr):
-    """The best key in each column of the tiles."""
-    peaks = _read(keys, row, count, 0, BLOCK)
-    for start in range(BLOCK, tl.max(count), BLOCK):
-        peaks = tl.maximum(peaks, _read(keys, row, count, start, BLOCK))
-    return peaks
-
-
-@triton.jit
 def _keep_best(keys, spare, peaks, row, count, k, length, BLOCK: tl.constexpr):
-    if length > BLOCK:
+    if tl.max(count) > BLOCK:
         # The k-th best of the peaks is no higher than the k-th best of all.
         index, mask = columns((row,), True, 0, count, BLOCK)
         store(spare, index, peaks, mask)
         tl.debug_barrier()
-        bound = _cutoff(spare, row, tl.minimum(count, BLOCK), k, None, length, BLOCK)
+        bound = cutoff(spare, row, tl.minimum(count, BLOCK), k, None, length, BLOCK)
         count = _keep(keys, row, count, bound, BLOCK)
-    return _keep(keys, row, count, _cutoff(keys, row, count, k, None, length, BLOCK), BLOCK)
+    return _keep(keys, row, count, cutoff(keys, row, count, k, None, length, BLOCK), BLOCK)
 
 
 @triton.jit
 def shortlist(keys, spare, k, rows, length, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     row = share(ROWS)[:, None]
     count = tl.where(row < rows, length, 0)
-    _keep_best(keys, spare, _peaks(keys, row, count, BLOCK), row, count, k, length, BLOCK)
+    _keep_best(keys, spare, column_peaks(keys, row, count, BLOCK), row, count, k, length, BLOCK)
 
 
 @triton.jit
@@ -195,22 +127,9 @@ def arrange(values, ids, keys, x, k, count, SIZE: tl.constexpr, BLOCK: tl.conste
     flat = share(SIZE)[:, None]
     row, live = flat // k, flat < count
     key = load(keys, (row, flat % k), live)
-    place = _mass(keys, row, tl.where(live, k, 0), key + 1, None, BLOCK)
-    store(values, (row, place), load(x, (row, _id(key)), live), live)
-    store(ids, (row, place), _id(key), live)
-
-
-@triton.jit
-def _mix(x):
-    for round in tl.static_range(len(_MIX_ROUNDS.value)):
-        x = (x ^ x >> _MIX_ROUNDS.value[round][0]) * _MIX_ROUNDS.value[round][1]
-    return x
-
-
-@triton.jit
-def _uniform(seed, position):
-    seed, step = seed.to(tl.int64).to(tl.uint64), position.to(tl.int64).to(tl.uint64) + 1
-    return (_mix(_mix(seed + _GOLDEN) + step * _GOLDEN) >> 11).to(tl.float64) * 2.0**-53
+    place = mass(keys, row, tl.where(live, k, 0), key + 1, None, BLOCK)
+    store(values, (row, place), load(x, (row, id_of(key)), live), live)
+    store(ids, (row, place), id_of(key), live)
 
 
 @triton.jit
@@ -218,6 +137,7 @@ def draw(
     out,
     keys,
     spare,
+    listed,
     settings,
     checks,
     mask_check,
@@ -226,6 +146,7 @@ def draw(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
+    """`keys` are whole rows, or else the short lists that `listed` describes."""
     row = share(ROWS)[:, None]
     live = row < rows
     own = [load(each, (row,), live) for each in settings]
@@ -244,39 +165,44 @@ def draw(
         if checks[setting] is not None:
             report(checks[setting], live & ~sound[setting], row, rows)
 
-    count = tl.where(live, length, 0)
-    peaks = _peaks(keys, row, count, BLOCK)
+    count = tl.where(live, length if listed is None else tl.load(listed.count + row), 0)
+    peaks = column_peaks(keys, row, count, BLOCK)
+    best = row_max(peaks) if listed is None else tl.load(listed.best + row)
     if mask_check is not None:
-        report(mask_check, live & (row_max(peaks) == _NO_KEY), row, rows)
-    best = tl.maximum(row_max(peaks), 0)
-    softmax = _value(best), temperature
-    count = tl.where((temperature > 0) & (tl.abs(softmax[0]) < INFINITY), count, 0)
-    k = tl.where(k > 0, tl.minimum(k, count), count)
-    if tl.max(count - k) > 0:
-        count = _keep_best(keys, spare, peaks, row, count, k, length, BLOCK)
-    total = _mass(keys, row, count, 0, softmax, BLOCK)
+        report(mask_check, live & (best == NO_KEY), row, rows)
+    best = tl.maximum(best, 0)
+    softmax = value_of(best), temperature
+    count = tl.where(is_drawn(softmax), count, 0)
+    most = tl.where(k > 0, tl.minimum(k, count), count)
+    if tl.max(count - most) > 0:
+        count = _keep_best(keys, spare, peaks, row, count, most, length, BLOCK)
+    total = mass(keys, row, count, 0, softmax, BLOCK)
+    if listed is not None:  # Only top-k changes the total that top-p takes its share of.
+        total = tl.where((k > 0) & (k < length), total, tl.load(listed.total + row))
     if tl.max(tl.where(p < 1, count, 0)) > 0:
         # Keys that each weigh less than this hold, together, half of what top-p must drop.
         slight = (0.5 * (1 - p) * total / count).to(tl.float32)
-        bound = _key(softmax[0] + temperature * tl.log(slight), _LAST_ID)
-        count = _keep(keys, row, count, tl.where(p < 1, tl.minimum(bound, best), 0), BLOCK)
-        floor = tl.minimum(_cutoff(keys, row, count, p * total, softmax, length, BLOCK), best)
+        bound = relative_floor(slight, softmax, best)
+        count = _keep(keys, row, count, tl.where(p < 1, bound, 0), BLOCK)
+        floor = tl.minimum(cutoff(keys, row, count, p * total, softmax, length, BLOCK), best)
         count = _keep(keys, row, count, tl.where(p < 1, floor, 0), BLOCK)
-        total = _mass(keys, row, count, 0, softmax, BLOCK)
+        total = mass(keys, row, count, 0, softmax, BLOCK)
     if tl.max(tl.where(min_p > 0, count, 0)) > 0:
-        least = _key(softmax[0] + temperature * tl.log(min_p), _LAST_ID)
-        count = _keep(keys, row, count, tl.where(min_p > 0, tl.minimum(least, best), 0), BLOCK)
-        total = _mass(keys, row, count, 0, softmax, BLOCK)
+        least = relative_floor(min_p, softmax, best)
+        count = _keep(keys, row, count, tl.where(min_p > 0, least, 0), BLOCK)
+        total = mass(keys, row, count, 0, softmax, BLOCK)
 
-    left = _uniform(seed, position) * total
-    chosen = tl.full(row.shape, _LAST_ID, tl.int64)
+    left = uniform(seed, position) * total
+    if listed is not None:
+        left -= tl.load(listed.skipped + row)
+    chosen = tl.full(row.shape, LAST_ID, tl.int64)
     for start in range(0, tl.max(count), BLOCK):
-        key = _read(keys, row, count, start, BLOCK)
-        weight = _weigh(key, 0, softmax)
-        passed = tl.where((tl.cumsum(weight, 1) > left) & (weight > 0), _id(key), _LAST_ID)
+        key = read_keys(keys, row, count, start, BLOCK)
+        weight = weigh(key, 0, softmax)
+        passed = tl.where((tl.cumsum(weight, 1) > left) & (weight > 0), id_of(key), LAST_ID)
         chosen = tl.minimum(chosen, tl.min(passed, 1, keep_dims=True))
         left -= row_sum(weight)
-    store(out, (row,), tl.where(chosen == _LAST_ID, _id(best), chosen), live)
+    store(out, (row,), tl.where(chosen == LAST_ID, id_of(best), chosen), live)
 
 
 def _keys(plan: Plan, x: Ref) -> Ref:
@@ -295,17 +221,17 @@ def _keys(plan: Plan, x: Ref) -> Ref:
 
 def _filter(plan: Plan, kernel: Any, keys: Ref, **arguments: Any) -> None:
     rows, length = keys.shape
-    block = power_of_two(length, 64, _TILE)
+    block = power_of_two(length, 64, TILE)
     plan.launch(
         kernel,
-        (ceil_div(rows, _TILE // block),),
+        (ceil_div(rows, TILE // block),),
         warps=16,
         registers=128,
         keys=keys,
         spare=plan.scratch((rows, block), DataType.INT64),
         rows=varying(rows),
         length=varying(length),
-        ROWS=_TILE // block,
+        ROWS=TILE // block,
         BLOCK=block,
         **arguments,
     )
@@ -357,7 +283,9 @@ def sample(
     counting = "frequency_penalty" in given or "presence_penalty" in given
     given = choice.NEUTRAL | given
     per_row = {name for name in choice.SETTINGS if isinstance(given[name], Ref)}
-    if given["temperature"] == 0 and history is None and allowed is None and not per_row:
+    is_long = length >= narrowing.SHORTEST
+    is_plain = history is None and allowed is None and not per_row
+    if given["temperature"] == 0 and is_plain and not is_long:
         argmax(plan, out, logits, axis=1)
         return
 
@@ -375,7 +303,9 @@ def sample(
         plan.launch(forbid, (ceil_div(count, 1024),), keys=keys, allowed=allowed, **sizes)
     checks = tuple(plan.check(name) if name in per_row else None for name in choice.SETTINGS)
     mask_check = allowed and plan.check("allowed")
-    _filter(plan, draw, keys, out=out, settings=settings, checks=checks, mask_check=mask_check)
+    keys, listed = narrowing.narrowed(plan, keys, settings) if is_long else (keys, None)
+    arguments = {"listed": listed, "settings": settings, "checks": checks, "mask_check": mask_check}
+    _filter(plan, draw, keys, out=out, **arguments)
 
 
 PLANNERS: dict[str, Any] = {"top_k": top_k, "sample": sample}

@@ -177,16 +177,21 @@ def _term(values, TERM: tl.constexpr):
 
 
 @triton.jit
-def map_elements(out, operands, sizes, count, PROGRAM: tl.constexpr, BLOCK: tl.constexpr):
+def evaluate(values, PROGRAM: tl.constexpr):
     """The loop over the terms unrolls as this compiles, so each formula is straight code."""
+    for at in tl.static_range(len(PROGRAM.terms)):
+        values += (_term(values, tl.constexpr(PROGRAM.terms[at])),)
+    return values[len(values) - 1]
+
+
+@triton.jit
+def map_elements(out, operands, sizes, count, PROGRAM: tl.constexpr, BLOCK: tl.constexpr):
     flat = share(BLOCK)
     index, live = unravel(flat, sizes), flat < count
     values = ()
     for at in tl.static_range(len(operands)):
         values += (load(operands[at], index, live),)
-    for at in tl.static_range(len(PROGRAM.terms)):
-        values += (_term(values, tl.constexpr(PROGRAM.terms[at])),)
-    store(out, index, values[len(values) - 1], live)
+    store(out, index, evaluate(values, PROGRAM), live)
 
 
 def _instruction(term: Term) -> Instruction:
@@ -208,10 +213,18 @@ def _instruction(term: Term) -> Instruction:
 
 
 @lru_cache(256)
-def _instructions(formula: Formula) -> Instructions:
+def instructions(formula: Formula) -> Instructions:
     result = len(formula.inputs) + len(formula.terms) - 1
     terms = *formula.terms, Term("convert", (result,), formula.dtype)
     return Instructions(tuple(map(_instruction, terms)))
+
+
+def as_operands(formula: Formula, inputs: Sequence[Ref | Scalar]) -> tuple[Ref | View, ...]:
+    """A formula's inputs as arguments that a kernel can `load`."""
+    return tuple(
+        x if isinstance(x, Ref) else View(scalar(x, DataType(described.dtype)))
+        for x, described in zip(inputs, formula.inputs, strict=True)
+    )
 
 
 def apply(plan: Plan, out: Ref, formula: Formula, inputs: Sequence[Ref | Scalar]) -> None:
@@ -219,10 +232,7 @@ def apply(plan: Plan, out: Ref, formula: Formula, inputs: Sequence[Ref | Scalar]
     tensors = [x for x in inputs if isinstance(x, Ref)]
     sizes, (target, *sources) = flatten([out, *tensors], len(out.shape))
     flat = iter(sources)
-    operands = tuple(
-        next(flat) if isinstance(x, Ref) else View(scalar(x, DataType(described.dtype)))
-        for x, described in zip(inputs, formula.inputs, strict=True)
-    )
+    operands = as_operands(formula, [next(flat) if isinstance(x, Ref) else x for x in inputs])
     plan.launch(
         map_elements,
         (ceil_div(out.layout.size, _BLOCK),),
@@ -230,7 +240,7 @@ def apply(plan: Plan, out: Ref, formula: Formula, inputs: Sequence[Ref | Scalar]
         operands=operands,
         sizes=sizes,
         count=out.layout.size,
-        PROGRAM=_instructions(formula),
+        PROGRAM=instructions(formula),
         BLOCK=_BLOCK,
     )
 

@@ -14,8 +14,9 @@ from treadle.core.layout import QuantLayout
 from treadle.core.sizes import ALIGNMENT, ceil_div
 from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import load, report, store, within
-from treadle.cuda.kernels.gemv import CODE_WORDS, STATS, float_gemv, packed_gemv
-from treadle.cuda.kernels.products import FEW_ROWS, tile_sums, tiling
+from treadle.cuda.kernels.gemv import FEW_ROWS, Product, multiply_block
+from treadle.cuda.kernels.products import tile_sums, tiling
+from treadle.cuda.kernels.rounding import CODE_WORDS, STATS, Rounded
 from treadle.cuda.packing import Packed, Packing
 from treadle.cuda.plan import Plan, View, varying
 from treadle.engine.planning import Ref
@@ -41,84 +42,31 @@ def _packed_matrix(w, lines):
         w.panels,
         w.groups,
         w.codes + words,
-        None if w.scale is None else w.scale + longs,
-        None if w.minimum is None else w.minimum + longs,
-        None if w.factors is None else w.factors + words,
-        None if w.min_factors is None else w.min_factors + words,
+        w.scale + longs,
+        w.minimum + longs,
+        w.factors + words,
+        w.min_factors + words,
+        w.row_scale + words,
     )
 
 
 @triton.jit
-def _own_pair(ids, check, experts):
-    """The pair on the grid's second axis, its expert, and whether that exists."""
+def multiply_pairs(out, stack, ids, check, experts, pairs_per_row, lines):
+    """`stack` is the product of all rows with all experts. The grid's second axis is the pairs."""
     pair = tl.program_id(1).to(tl.int64)
-    expert = load(ids, (pair,), True).to(tl.int64)
+    expert, row = load(ids, (pair,), True).to(tl.int64), pair // pairs_per_row
     exists = (expert >= 0) & (expert < experts)
     report(check, ~exists, expert, experts)
-    return pair, expert, exists
-
-
-@triton.jit
-def packed_pairs(
-    out,
-    codes,
-    stats,
-    w,
-    bias,
-    ids,
-    check,
-    experts,
-    pairs_per_row,
-    lines,
-    outputs,
-    FORM: tl.constexpr,
-    PANELS: tl.constexpr,
-    LANES: tl.constexpr,
-):
-    pair, expert, exists = _own_pair(ids, check, experts)
     if exists:
-        group = pair // pairs_per_row * w.groups
-        packed_gemv(
-            _entry(out, pair),
-            codes + group * CODE_WORDS,
-            stats + group * STATS,
-            _packed_matrix(w, expert * lines),
-            None if bias is None else _entry(bias, expert),
-            outputs,
-            FORM,
-            1,
-            PANELS,
-            LANES,
-        )
-
-
-@triton.jit
-def float_pairs(
-    out,
-    x,
-    w,
-    bias,
-    ids,
-    check,
-    experts,
-    pairs_per_row,
-    outputs,
-    inputs,
-    OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    pair, expert, exists = _own_pair(ids, check, experts)
-    if exists:
-        float_gemv(
-            _entry(out, pair),
-            _entry(x, pair // pairs_per_row),
-            _entry(w, expert),
-            None if bias is None else _entry(bias, expert),
-            outputs,
-            inputs,
-            OUTPUTS,
-            BLOCK,
-        )
+        if lines is None:
+            x, w = _entry(stack.x, row), _entry(stack.w, expert)
+        else:
+            codes, stats, groups = stack.x
+            x = Rounded(codes + row * groups * CODE_WORDS, stats + row * groups * STATS, groups)
+            w = _packed_matrix(stack.w, expert * lines)
+        bias = None if stack.bias is None else _entry(stack.bias, expert)
+        product = Product(x, w, bias, stack.outputs, stack.inputs, None)
+        multiply_block(_entry(out, pair), product, tl.program_id(0).to(tl.int64), stack.tile)
 
 
 @triton.jit
@@ -184,14 +132,19 @@ def _lines(weight: Ref) -> Any:
     return varying(Packing(weight.layout).nbytes // ALIGNMENT)
 
 
-def _pair_by_pair(plan: Plan, out: Ref, x: Ref, weight: Ref, **shared: Any) -> None:
-    count, out = out.shape[0], out[:, None]
-    if isinstance(weight.layout, QuantLayout):
-        programs, own = gemv.packed_arguments(weight, *gemv.rounded(plan, x))
-        plan.launch(packed_pairs, (programs, count), out=out, lines=_lines(weight), **own, **shared)
-    else:
-        programs, own = gemv.float_arguments(weight)
-        plan.launch(float_pairs, (programs, count), out=out, x=x[:, None], **own, **shared)
+def _pair_by_pair(
+    plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, **shared: Any
+) -> None:
+    (count, outputs), tile = out.shape, gemv.tile_for(1, weight)
+    is_packed = tile.form is not None
+    plan.launch(
+        multiply_pairs,
+        (ceil_div(outputs, tile.outputs), count),
+        out=out[:, None],
+        stack=gemv.product_of(plan, x if is_packed else x[:, None], weight, bias, tile),
+        lines=_lines(weight) if is_packed else None,
+        **shared,
+    )
 
 
 def _expert_by_expert(
@@ -231,7 +184,7 @@ def expert_linear(
     pairs_per_row = k if len(x.shape) == 2 else 1
     x = plan.reshape(x, tokens * k // pairs_per_row, x.shape[-1])
     out = out.shaped(tokens * k, outputs)
-    routing = {
+    routing: dict[str, Any] = {
         "ids": plan.reshape(experts, tokens * k),
         "check": plan.check("expert", op="linear"),
         "experts": varying(weight.shape[0]),

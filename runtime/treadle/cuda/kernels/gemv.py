@@ -1,63 +1,64 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-# mypy: disable-error-code=assignment
+# mypy: disable-error-code="assignment, var-annotated"
 """Products with few rows, whose speed is the speed of reading the weights."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from treadle.core.layout import QuantLayout
 from treadle.core.sizes import ceil_div
 from treadle.cuda import packing
-from treadle.cuda.kernels.access import load, share, store
-from treadle.cuda.kernels.rows import row_max, row_sum
+from treadle.cuda.compiler import WARP, Constant
+from treadle.cuda.kernels import elementwise, rounding
+from treadle.cuda.kernels.access import load, store
+from treadle.cuda.kernels.elementwise import evaluate
+from treadle.cuda.kernels.rounding import HALF, PASSES, store_rounded
 from treadle.cuda.kernels.unpack import GROUP, PANEL, dot4, read_levels, read_scales
 from treadle.cuda.plan import Plan, power_of_two, varying
 from treadle.engine.planning import Ref
-from treadle_interfaces import DataType
+from treadle.ops.formulas import Formula
+from treadle_interfaces import Scalar
 
+FEW_ROWS = 4
 _THREADS = 128
-_PASSES = tl.constexpr(2)
-_HALF = tl.constexpr(packing.GROUP // 2)
-_HUGE = tl.constexpr(2.0**64)
-CODE_WORDS = tl.constexpr(_PASSES.value * packing.GROUP // 4)
-STATS = tl.constexpr(4)
-"""What one group of a rounded row takes: 32-bit words of codes, and floats of stats."""
+_FLOAT_TILE = 4096
 
 
-@triton.jit
-def _unit(scale):
-    """What a group's sums are counted in, and its inverse, given its first pass's scale.
+@dataclass(frozen=True)
+class Tile:
+    """A program's share of a product."""
 
-    Huge activations would overflow their sums before a small weight scale brought them back.
-    """
-    return tl.where(scale > _HUGE, _HUGE, 1.0), tl.where(scale > _HUGE, 1 / _HUGE, 1.0)
+    form: packing.PackedForm | None
+    """None for float weights."""
+    rows: int
+    outputs: int
+    lanes: int
+    """How many partial sums each output has: one for each group, or float, that is read at once."""
 
 
-@triton.jit
-def round_activations(codes, stats, x, groups, GROUPS: tl.constexpr):
-    """Round each group to int8, and then what that lost, so that no outlier erases its neighbours.
+class Product(NamedTuple):
+    """As a kernel sees it. Beside packed weights, `x` is `Rounded`."""
 
-    `codes` is [row, pass, half, group, 16]. `stats` is [row, group, 4]: the scale of each pass,
-    and the sum of each half, counted in the group's `_unit`.
-    """
-    row, group, lane = tl.program_id(1), share(GROUPS)[:, None], tl.arange(0, GROUP)[None, :]
-    live = group < groups
-    value = load(x, (row, group * GROUP + lane), live)
-    poison = row_sum(value * 0)  # NaN if any value is not finite.
-    value = tl.where(poison == 0, value, 0.0)
-    _, per_unit = _unit(row_max(tl.abs(value)) / 127)
-    left = value
-    for step in tl.static_range(_PASSES):
-        scale = row_max(tl.abs(left)) / 127
-        code = tl.clamp(tl.floor(left / tl.where(scale > 0, scale, 1.0) + 0.5), -127.0, 127.0)
-        left -= code * scale
-        store(codes, (row, step, lane // _HALF, group, lane % _HALF), code, live)
-        store(stats, (row, group, step), scale + poison, live)
-    for half in tl.static_range(2):
-        # Sum what was kept, not the inputs: the rounding error then cancels against the minimum.
-        kept = tl.where(lane // _HALF == half, (value - left) * per_unit, 0.0)
-        store(stats, (row, group, _PASSES + half), row_sum(kept), live)
+    x: Any
+    w: Any
+    bias: Any
+    outputs: Any
+    inputs: Any
+    tile: Any
+
+
+class Linear(NamedTuple):
+    """The operands of a product, but for its `x`. `out` is `[rows, outputs]`."""
+
+    out: Ref
+    weight: Ref
+    bias: Ref | None
 
 
 @triton.jit
@@ -71,45 +72,36 @@ def _load_four(pointer, vector, live):
 
 
 @triton.jit
-def _group_product(quads, scales, codes, stats, row, group, groups, live, FORM: tl.constexpr):
+def _group_product(quads, scales, x, row, group, live, FORM: tl.constexpr):
     """A group of weights times the same group of one rounded row of x."""
-    about = _load_four(stats, row * groups + group, live)
-    unit, per_unit = _unit(about[0])
+    about = _load_four(x.stats, row * x.groups + group, live)
+    unit, per_unit = rounding.unit(about[0])
     words = ()
-    for vector in tl.static_range(_PASSES * 2):
-        words += _load_four(codes, (row * _PASSES * 2 + vector) * groups + group, live)
+    for vector in tl.static_range(PASSES * 2):
+        words += _load_four(x.codes, (row * PASSES * 2 + vector) * x.groups + group, live)
     total = tl.zeros(quads[0].shape, tl.float32)
     for span in tl.static_range(len(scales)):
         scale, minimum = scales[span]
         product = tl.zeros_like(total)
-        for step in tl.static_range(_PASSES):
+        for step in tl.static_range(PASSES):
             exact = tl.zeros(total.shape, tl.int32)
             for quad in tl.static_range(span * FORM.span // 4, (span + 1) * FORM.span // 4):
                 exact = dot4(quads[quad], words[step * 8 + quad], exact)
             product += exact * (about[step] * per_unit)
         total += scale * product
         if FORM.minimum:
-            for half in tl.static_range(span * FORM.span // _HALF, (span + 1) * FORM.span // _HALF):
-                total += minimum * about[_PASSES + half]
+            for half in tl.static_range(span * FORM.span // HALF, (span + 1) * FORM.span // HALF):
+                total += minimum * about[PASSES + half]
     return total * unit
 
 
 @triton.jit
-def packed_gemv(
-    out,
-    codes,
-    stats,
-    w,
-    bias,
-    outputs,
-    FORM: tl.constexpr,
-    ROWS: tl.constexpr,
-    PANELS: tl.constexpr,
-    LANES: tl.constexpr,
+def _packed_sums(
+    x, w, block, FORM: tl.constexpr, ROWS: tl.constexpr, PANELS: tl.constexpr, LANES: tl.constexpr
 ):
     """`LANES` threads share each panel, and take its groups in turn."""
     thread, row = tl.arange(0, PANELS * LANES)[:, None], tl.arange(0, PANEL)[None, :]
-    panel = tl.program_id(0).to(tl.int64) * PANELS + thread // LANES
+    panel = block * PANELS + thread // LANES
     totals = ()
     for _ in tl.static_range(ROWS):
         totals += (tl.zeros((PANELS * LANES, PANEL), tl.float32),)
@@ -122,85 +114,180 @@ def packed_gemv(
         for span in tl.static_range(GROUP // FORM.span):
             scales += (read_scales(w, place, span * FORM.span // 4, live, FORM),)
         for token in tl.static_range(ROWS):
-            more = _group_product(quads, scales, codes, stats, token, group, w.groups, live, FORM)
+            more = _group_product(quads, scales, x, token, group, live, FORM)
             updated += (totals[token] + more,)
         totals = updated
-    output = share(PANELS)[:, None] * PANEL + row
-    for token in tl.static_range(ROWS):
-        total = tl.sum(totals[token].reshape(PANELS, LANES, PANEL), 1)
-        if bias is not None:
-            total += load(bias, (output,), output < outputs)
-        store(out, (token, output), total, output < outputs)
+    return [tl.sum(each.reshape(PANELS, LANES, PANEL), 1) for each in totals]
 
 
 @triton.jit
-def float_gemv(out, x, w, bias, outputs, inputs, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr):
-    output = share(OUTPUTS)[:, None]
-    live = output < outputs
-    totals = tl.zeros((OUTPUTS, BLOCK), tl.float32)
-    for start in range(0, inputs, BLOCK):
-        k = start + tl.arange(0, BLOCK)[None, :]
-        totals += load(w, (output, k), live & (k < inputs)) * load(x, (0, k), k < inputs)
-    total = row_sum(totals)
-    if bias is not None:
-        total += load(bias, (output,), live)
-    store(out, (0, output), total, live)
+def _float_sums(product, block, OUTPUTS: tl.constexpr, LANES: tl.constexpr):
+    output = block * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    totals = tl.zeros((OUTPUTS, LANES), tl.float32)
+    for start in range(0, product.inputs, LANES):
+        k = start + tl.arange(0, LANES)[None, :]
+        live = k < product.inputs
+        weights = load(product.w, (output, k), live & (output < product.outputs))
+        totals += weights * load(product.x, (0, k), live)
+    return (tl.sum(totals, 1),)
 
 
-def rounded(plan: Plan, x: Ref) -> tuple[Ref, Ref]:
-    """Plan the rounding of `[rows, in]`, and return its codes and stats."""
-    rows, groups = x.shape[0], x.shape[1] // packing.GROUP
-    codes = plan.scratch((rows, _PASSES.value, 2, groups, _HALF.value), DataType.INT8)
-    stats = plan.scratch((rows, groups, STATS.value), DataType.FLOAT32)
-    plan.launch(
-        round_activations,
-        (ceil_div(groups, 32), rows),
-        codes=codes,
-        stats=stats,
-        x=x,
-        groups=varying(groups),
-        GROUPS=32,
-    )
-    return codes, stats
+@triton.jit
+def _own_outputs(product, block, TILE: tl.constexpr):
+    output = block * TILE.outputs + tl.arange(0, TILE.outputs)[None, :]
+    return output, output < product.outputs
 
 
-def packed_arguments(weight: Ref, codes: Ref, stats: Ref) -> tuple[int, dict[str, Any]]:
-    """How many programs of `packed_gemv` cover a matrix, and the arguments that follow from it."""
+@triton.jit
+def _results(product, block, TILE: tl.constexpr):
+    """One block of the outputs, as a `[1, outputs]` tile for each row of x."""
+    if TILE.form is None:
+        sums = _float_sums(product, block, TILE.outputs, TILE.lanes)
+    else:
+        panels: tl.constexpr = TILE.outputs // PANEL
+        form: tl.constexpr = tl.constexpr(TILE.form)
+        sums = _packed_sums(product.x, product.w, block, form, TILE.rows, panels, TILE.lanes)
+    results = ()
+    for token in tl.static_range(len(sums)):
+        result = sums[token].reshape(1, TILE.outputs)
+        if product.bias is not None:
+            output, live = _own_outputs(product, block, TILE)
+            result += load(product.bias, (output,), live)
+        results += (result,)
+    return results
+
+
+@triton.jit
+def multiply_block(out, product, block, TILE: tl.constexpr):
+    results = _results(product, block, TILE)
+    output, live = _own_outputs(product, block, TILE)
+    for token in tl.static_range(len(results)):
+        store(out, (token, output), results[token], live)
+
+
+@triton.jit
+def gemv(outs, products, spans):
+    """Each product has a span of the programs."""
+    program = tl.program_id(0).to(tl.int64)
+    for at in tl.static_range(len(spans)):
+        if (program >= spans[at][0]) & (program < spans[at][1]):
+            multiply_block(outs[at], products[at], program - spans[at][0], products[at].tile)
+
+
+@triton.jit
+def gemv_epilogue(
+    out,
+    rounded,
+    products,
+    sources,
+    operands,
+    INPUTS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PROGRAM: tl.constexpr,
+    TILE: tl.constexpr,
+):
+    """Each input of the formula is the product that `sources` names, or else in `operands`."""
+    block, outputs = tl.program_id(0).to(tl.int64), products[0].outputs
+    results = [_results(each, block, each.tile) for each in products]
+    output, live = _own_outputs(products[0], block, TILE)
+    for token in tl.static_range(len(results[0])):
+        values = ()
+        for at in tl.static_range(INPUTS):
+            if sources[at] is None:
+                values += (load(operands[at], (token, output), live),)
+            else:
+                values += (results[sources[at]][token].to(DTYPE).to(tl.float32),)
+        value = evaluate(values, PROGRAM)
+        store(out, (token, output), value, live)
+        if rounded is not None:
+            start = token * outputs
+            store_rounded(rounded, start + block * TILE.outputs, start + outputs, value)
+
+
+def suits(x_shape: tuple[int, ...], weight: Any) -> bool:
+    """Whether a `linear` with a weight of this layout has few enough rows."""
+    return prod(x_shape[:-1]) <= (FEW_ROWS if isinstance(weight, QuantLayout) else 1)
+
+
+def tile_for(rows: int, weight: Ref, whole_group: bool = False) -> Tile:
+    """With `whole_group`, a program makes a group of outputs, and so can round them."""
+    if not isinstance(weight.layout, QuantLayout):
+        lanes = power_of_two(weight.shape[-1], 128, 1024)
+        return Tile(None, rows, _FLOAT_TILE // lanes, lanes)
     layout = packing.Packing(weight.layout)
     # A small matrix needs every thread it can get, and a large one repays fewer final sums.
     lanes = power_of_two(layout.groups // 4 if layout.panels > 2048 else layout.groups, 8, _THREADS)
-    return ceil_div(layout.panels, _THREADS // lanes), {
-        "warps": _THREADS // 32,
-        "codes": codes.address(DataType.UINT32),
-        "stats": stats.address(),
-        "w": layout.argument(weight),
-        "outputs": varying(layout.rows),
-        "FORM": layout.form,
-        "PANELS": _THREADS // lanes,
-        "LANES": lanes,
-    }
+    if whole_group:
+        return Tile(layout.form, rows, packing.GROUP, power_of_two(lanes, 16, 32))
+    return Tile(layout.form, rows, _THREADS // lanes * packing.PANEL, lanes)
 
 
-def packed(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
-    """`[rows, in]` against a quantized matrix."""
-    programs, arguments = packed_arguments(weight, *rounded(plan, x))
-    plan.launch(packed_gemv, (programs,), out=out, bias=bias, ROWS=x.shape[0], **arguments)
-
-
-def float_arguments(weight: Ref) -> tuple[int, dict[str, Any]]:
-    """As `packed_arguments`, for `float_gemv`."""
+def product_of(plan: Plan, x: Ref, weight: Ref, bias: Ref | None, tile: Tile) -> Product:
     outputs, inputs = weight.shape[-2:]
-    block = power_of_two(inputs, 128, 1024)
-    sizes = {
-        "outputs": varying(outputs),
-        "inputs": inputs,
-        "OUTPUTS": 4096 // block,
-        "BLOCK": block,
-    }
-    return ceil_div(outputs, 4096 // block), {"w": weight, **sizes}
+    if tile.form is None:
+        return Product(x, weight, bias, varying(outputs), inputs, Constant(tile))
+    w = packing.Packing(weight.layout).argument(weight)
+    return Product(rounding.rounded(plan, x), w, bias, varying(outputs), None, Constant(tile))
 
 
-def floats(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> None:
-    """`[1, in]` against a float matrix."""
-    programs, arguments = float_arguments(weight)
-    plan.launch(float_gemv, (programs,), out=out, x=x, bias=bias, **arguments)
+def _registers(x: Ref) -> int | None:
+    """Several rows need about 128, and the assembler would spill to stay within that."""
+    return 255 if x.shape[0] > 1 else None
+
+
+def multiply(plan: Plan, x: Ref, linears: Sequence[Linear]) -> None:
+    """`[rows, in]` against any number of matrices, in one launch."""
+    products, counts = [], []
+    for out, weight, bias in linears:
+        tile = tile_for(x.shape[0], weight)
+        products.append(product_of(plan, x, weight, bias, tile))
+        counts.append(ceil_div(out.shape[1], tile.outputs))
+    plan.launch(
+        gemv,
+        (sum(counts),),
+        registers=_registers(x),
+        outs=tuple(linear.out for linear in linears),
+        products=tuple(products),
+        spans=tuple(pairwise(map(varying, accumulate(counts, initial=0)))),
+    )
+
+
+def multiply_and_apply(
+    plan: Plan,
+    out: Ref,
+    x: Ref,
+    linears: Sequence[Linear],
+    formula: Formula,
+    inputs: Sequence[Ref | Scalar],
+) -> None:
+    """A formula of products that are never stored. Its tensors all have the shape of `out`.
+
+    The weights are all quantized, or all floats.
+    """
+    is_packed = isinstance(linears[0].weight.layout, QuantLayout)
+    rounded = rounding.claim(plan, out) if is_packed else None
+    tiles = [tile_for(x.shape[0], each.weight, rounded is not None) for each in linears]
+    products = [
+        product_of(plan, x, weight, bias, tile)
+        for (_, weight, bias), tile in zip(linears, tiles, strict=True)
+    ]
+    numbers = {linear.out.address(): at for at, linear in enumerate(linears)}
+    sources = [numbers.get(each.address()) if isinstance(each, Ref) else None for each in inputs]
+    operands = zip(sources, elementwise.as_operands(formula, inputs), strict=True)
+    tile = tiles[0]
+    threads = tile.outputs // packing.PANEL * tile.lanes if is_packed else _THREADS
+    plan.launch(
+        gemv_epilogue,
+        (ceil_div(out.shape[1], tile.outputs),),
+        warps=threads // WARP,
+        registers=_registers(x),
+        out=out,
+        rounded=rounded,
+        products=tuple(products),
+        sources=tuple(map(Constant, sources)),
+        operands=tuple(operand if source is None else None for source, operand in operands),
+        INPUTS=len(inputs),  # Triton 3.6 cannot take the length of a tuple that holds None.
+        DTYPE=getattr(tl, x.dtype),
+        PROGRAM=elementwise.instructions(formula),
+        TILE=tile,
+    )

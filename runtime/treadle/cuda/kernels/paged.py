@@ -2,6 +2,7 @@
 # ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
 """The paged cache, which holds all keys and then all values, as `[page, kv_head, slot, width]`."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -9,25 +10,32 @@ import triton.language as tl
 
 from treadle.core.layout import dense
 from treadle.core.sizes import ceil_div
-from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel, within
+from treadle.cuda.kernels import rounding
+from treadle.cuda.kernels.access import INFINITY, as_stored, load, load_as, store, unravel, within
 from treadle.cuda.kernels.attention import (
     SLICE,
+    Rotation,
     attend,
     binary_scale,
     contribution,
     has_nan,
     no_keys_yet,
+    rotate,
     tiling,
     value_features,
 )
+from treadle.cuda.kernels.rounding import store_rounded
 from treadle.cuda.kernels.rows import finite_base, normalized
 from treadle.cuda.plan import Plan, View, power_of_two, varying
 from treadle.engine.planning import Ref
+from treadle.ops import Call
 from treadle_interfaces import DataType
 
 _PADDING = tl.constexpr(-1)
 _MAX_PARTS = 32
-_KEYS_PER_PART = 256
+_KEYS_PER_PART = 64
+_MOST_PER_TOKEN = 4096
+"""The features of a token's keys, or of its values, that one program can write at once."""
 
 
 class Paging(NamedTuple):
@@ -88,6 +96,31 @@ def scatter_kv(
     )
     store(keys, slot, load(k, (token, head, d), in_key), in_key)
     store(values, slot, load(v, (token, head, d), in_value), in_value)
+
+
+@triton.jit
+def rotate_and_scatter(
+    rotations,
+    keys,
+    values,
+    k,
+    v,
+    paging,
+    heads,
+    dim,
+    value_dim,
+    ROTATIONS: tl.constexpr,
+    TURNED_HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+):
+    """A program has all of one token, so it may read back the keys that it has turned."""
+    for at in tl.static_range(ROTATIONS):
+        rotate(rotations[at], TURNED_HEADS, PAIRS)
+    tl.debug_barrier()
+    scatter_kv(keys, values, k, v, paging, heads, dim, value_dim, PAGE, HEADS, DIM)
 
 
 @triton.jit
@@ -196,7 +229,7 @@ def paged_flash_attention(
 
 @triton.jit
 def merge_parts(
-    out, partial, log_totals, heads, parts, dim, PARTS: tl.constexpr, DIM: tl.constexpr
+    out, rounded, partial, log_totals, heads, parts, dim, PARTS: tl.constexpr, DIM: tl.constexpr
 ):
     """Average the parts' results, each by its share of the softmax."""
     row = tl.program_id(0) // heads, tl.program_id(0) % heads
@@ -204,18 +237,22 @@ def merge_parts(
     logs = tl.where(part < parts, load(log_totals, row + (part,), part < parts), -INFINITY)
     weights = tl.exp2(logs - finite_base(tl.max(logs)))
     mixed = weights * load(partial, row + (part, d), (part < parts) & (d < dim))
-    store(out, row + (d,), normalized(tl.sum(mixed, 0, keep_dims=True), tl.sum(weights)), d < dim)
+    result = normalized(tl.sum(mixed, 0, keep_dims=True), tl.sum(weights))
+    store(out, row + (d,), result, d < dim)
+    if rounded is not None:
+        first = tl.program_id(0) * dim
+        store_rounded(rounded, first, first + dim, as_stored(out, result))
 
 
 def _addressing(
-    plan: Plan, cache: Ref, block_table: Ref, sequences: Ref, positions: Ref
+    plan: Plan, op: str, cache: Ref, block_table: Ref, sequences: Ref, positions: Ref
 ) -> dict[str, Any]:
     pages, page_size, kv_heads, dim = cache.shape
     rows, entries = block_table.shape
     paging = Paging(
-        *(sequences, varying(rows), plan.check("sequence", low=_PADDING.value)),
-        *(positions, varying(entries * page_size), plan.check("position")),
-        *(block_table, varying(pages), plan.check("page")),
+        *(sequences, varying(rows), plan.check("sequence", low=_PADDING.value, op=op)),
+        *(positions, varying(entries * page_size), plan.check("position", op=op)),
+        *(block_table, varying(pages), plan.check("page", op=op)),
     )
     keys, values = (
         dense((pages, kv_heads, page_size, width), cache.dtype)
@@ -225,19 +262,43 @@ def _addressing(
     return {**stored, "paging": paging, "PAGE": page_size}
 
 
+def _scattering(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> dict[str, Any]:
+    sizes = {"heads": varying(k.shape[1]), "dim": k.shape[2], "value_dim": v.shape[2]}
+    return {"k": k, "v": v, **sizes, **_addressing(plan, "write_kv", **paging)}
+
+
 def write_kv(plan: Plan, k: Ref, v: Ref, **paging: Ref) -> None:
-    (tokens, heads, dim), value_dim = k.shape, v.shape[2]
+    tokens, heads, dim = k.shape
+    grid = tokens, ceil_div(heads, 8), ceil_div(max(dim, v.shape[2]), 128)
+    plan.launch(scatter_kv, grid, HEADS=8, DIM=128, **_scattering(plan, k, v, **paging))
+
+
+def _whole_token(k: Any, v: Any) -> tuple[int, int]:
+    """The heads and features of a tile that holds one token's keys, or its values."""
+    return power_of_two(k.shape[1]), power_of_two(max(k.shape[2], v.shape[2]))
+
+
+def fits_one_program(write: Call) -> bool:
+    heads, dim = _whole_token(write.args["k"], write.args["v"])
+    return heads * dim <= _MOST_PER_TOKEN
+
+
+def rotate_and_write(
+    plan: Plan, rotations: Sequence[Rotation], k: Ref, v: Ref, **paging: Ref
+) -> None:
+    pairs = power_of_two(max(each.pairs for each in rotations))
+    heads, dim = _whole_token(k, v)
     plan.launch(
-        scatter_kv,
-        (tokens, ceil_div(heads, 8), ceil_div(max(dim, value_dim), 128)),
-        k=k,
-        v=v,
-        heads=varying(heads),
-        dim=dim,
-        value_dim=value_dim,
-        HEADS=8,
-        DIM=128,
-        **_addressing(plan, **paging),
+        rotate_and_scatter,
+        (k.shape[0],),
+        warps=8,
+        rotations=tuple(rotations),
+        ROTATIONS=len(rotations),
+        TURNED_HEADS=power_of_two(2048 // pairs, most=32),
+        PAIRS=pairs,
+        HEADS=heads,
+        DIM=dim,
+        **_scattering(plan, k, v, **paging),
     )
 
 
@@ -281,13 +342,14 @@ def paged_attention(
         tokens=varying(tokens),
         window=window and varying(most_keys),
         **tile,
-        **_addressing(plan, **paging),
+        **_addressing(plan, "paged_attention", **paging),
     )
     if parts > 1:
         plan.launch(
             merge_parts,
             (tokens * heads,),
             out=out,
+            rounded=rounding.claim(plan, out),
             partial=partial,
             log_totals=log_totals,
             heads=varying(heads),

@@ -11,7 +11,7 @@ import triton.language as tl
 from treadle.core.layout import QuantLayout, dense
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.kernels import gemv
-from treadle.cuda.kernels.access import load, load_as, share, store, unravel, within
+from treadle.cuda.kernels.access import at_least_once, load, load_as, share, store, unravel, within
 from treadle.cuda.kernels.rows import own_part
 from treadle.cuda.kernels.tf32 import dot
 from treadle.cuda.kernels.unpack import GROUP, PANEL, read_weights
@@ -20,7 +20,6 @@ from treadle.cuda.plan import Plan, flatten, varying
 from treadle.engine.planning import Ref, as_matrices
 from treadle_interfaces import DataType
 
-FEW_ROWS = 4
 _BAND = 8
 """Tiles of x that run side by side, so that both operands are found in the L2 cache."""
 
@@ -33,8 +32,22 @@ def _packed_tile(
     panel = tile * (N // PANEL) + tl.arange(0, N // PANEL)[:, None, None]
     row = tl.arange(0, PANEL)[None, :, None]
     group = start // GROUP + tl.arange(0, K // GROUP)[None, None, :]
-    live = (panel < w.panels) & (group < end // GROUP)
+    live = (panel < w.panels) & (group < tl.cdiv(end, GROUP))
     return read_weights(w, (panel, group, row), live, FORM, DTYPE).reshape(N, K)
+
+
+@triton.jit
+def _evens_first(weights, start):
+    """The tile with each 8 columns in the order 0, 2, 4, 6, 1, 3, 5, 7, and each column's k.
+
+    A thread decodes neighbours, but gives TF32 tensor cores columns that are 4 apart. In this order
+    those are the same. In any other, the tile would go through shared memory in 8 rounds.
+    """
+    rows: tl.constexpr = weights.shape[0]
+    columns: tl.constexpr = weights.shape[1]
+    reordered = weights.reshape(rows, columns // 8, 4, 2).permute(0, 1, 3, 2)
+    at = tl.arange(0, columns)
+    return reordered.reshape(rows, columns), start + at // 8 * 8 + at % 4 * 2 + at // 4 % 2
 
 
 @triton.jit
@@ -57,7 +70,7 @@ def tile_sums(
     """Tile `tile_n` of the weights times the `live` rows `m` of x, over k from `first` to `end`."""
     n = tile_n * N + tl.arange(0, N)[:, None]
     total = tl.zeros((N, m.shape[1]), tl.float32)
-    for start in range(first, end, K):
+    for start in range(first, at_least_once(first, end), K):
         k = start + tl.arange(0, K)
         if FORM is None:
             weights = load_as(
@@ -65,6 +78,8 @@ def tile_sums(
             )
         else:
             weights = _packed_tile(w, tile_n, start, end, FORM, OPERAND, N, K)
+            if OPERAND.is_fp32():
+                weights, k = _evens_first(weights, start)
         values = load_as(x, batch + (m, k[:, None]), live & (k < end)[:, None], OPERAND)
         total = dot(weights, values, total, PRECISION)
     return total
@@ -154,7 +169,9 @@ def tiling(count: int, x: Ref, w: Ref, precise: bool) -> dict[str, Any]:
     """The constants of a kernel that calls `tile_sums` on about `count` rows of x."""
     packing = Packing(w.layout) if isinstance(w.layout, QuantLayout) else None
     if packing is None:
-        operand, precision = operand_type(x, w), "tf32x3"
+        # TF32 holds every value of both 16-bit types, so a mix of them takes only one product.
+        is_exact = DataType.FLOAT32 not in (x.dtype, w.dtype)
+        operand, precision = operand_type(x, w), "tf32" if is_exact else "tf32x3"
     else:
         operand, precision = (tl.float32, "tf32x3") if precise else (operand_type(x), "tf32")
     wide = operand == tl.float32
@@ -214,10 +231,8 @@ def linear(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise:
     count, (outputs, inputs) = prod(x.shape[:-1]), weight.shape
     x = plan.reshape(x, count, inputs)
     out = out.shaped(count, outputs)
-    if isinstance(weight.layout, QuantLayout) and count <= FEW_ROWS:
-        gemv.packed(plan, out, x, weight, bias)
-    elif count == 1:
-        gemv.floats(plan, out, x, weight, bias)
+    if gemv.suits(x.shape, weight.layout):
+        gemv.multiply(plan, x, [gemv.Linear(out, weight, bias)])
     else:
         _multiply(plan, out, x, weight, bias, precise)
 

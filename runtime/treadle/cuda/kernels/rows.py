@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from treadle.core.sizes import aligned, ceil_div
-from treadle.cuda.kernels import elementwise
-from treadle.cuda.kernels.access import INFINITY, load, share, store, unravel
+from treadle.cuda.kernels import elementwise, rounding
+from treadle.cuda.kernels.access import INFINITY, as_stored, load, share, store, unravel
+from treadle.cuda.kernels.rounding import store_rounded
 from treadle.cuda.plan import Plan, flatten, power_of_two, scalar, varying
 from treadle.engine.axes import TRUTH_TESTS, after_initial, with_one_axis
 from treadle.engine.planning import Ref
-from treadle.ops import Call, fused
 from treadle.ops.formulas import Expression, Input, formula_of
 from treadle.ops.reductions import Axes, degrees_of_freedom
 from treadle_interfaces import DataType
@@ -85,7 +85,7 @@ def summand(x, residual, index, mask):
     """`x + residual`, rounded as `add` would round it."""
     value = load(x, index, mask)
     if residual is not None:
-        value = (value + load(residual, index, mask)).to(x.data.dtype.element_ty).to(tl.float32)
+        value = as_stored(x, value + load(residual, index, mask))
     return value
 
 
@@ -93,6 +93,7 @@ def summand(x, residual, index, mask):
 def norm_rows(
     out,
     out_sum,
+    rounded,
     x,
     residual,
     weight,
@@ -109,10 +110,10 @@ def norm_rows(
     origin, mean = tl.zeros((ROWS, 1), tl.float32), tl.zeros((ROWS, 1), tl.float32)
     if CENTER:
         # Measuring from the first value keeps a large offset out of the sums.
-        origin = load(x, row, live)
+        origin = summand(x, residual, row, live)
         for start in range(0, length, BLOCK):
             index, mask = columns(row, live, start, length, BLOCK)
-            mean += row_sum(tl.where(mask, load(x, index, mask) - origin, 0.0))
+            mean += row_sum(tl.where(mask, summand(x, residual, index, mask) - origin, 0.0))
         mean /= length
     squares = tl.zeros((ROWS, 1), tl.float32)
     for start in range(0, length, BLOCK):
@@ -129,6 +130,10 @@ def norm_rows(
         if bias is not None:
             result += load(bias, index, mask)
         store(out, index, result, mask)
+        if rounded is not None:
+            first = share(ROWS)[:, None] * length
+            end = tl.where(live, first + length, 0)
+            store_rounded(rounded, first + start, end, as_stored(out, result))
 
 
 @triton.jit
@@ -268,17 +273,12 @@ def norm(
     eps: float,
     residual: Ref | None = None,
     bias: Ref | None = None,
+    center: bool = False,
 ) -> None:
     tensors = {"out": out, "out_sum": out_sum, "x": x, "residual": residual}
     tensors |= {"weight": weight.broadcast(x.shape), "bias": bias and bias.broadcast(x.shape)}
-    launch_rows(plan, norm_rows, tensors, eps=scalar(eps), CENTER=plan.op == "layer_norm")
-
-
-def add_norm(plan: Plan, call: Call, operands: list[Ref]) -> None:
-    (_, (a, b, total)), (normalizing, its_operands) = call.unfused(operands, plan.scratch_like)
-    args, (out,) = normalizing.bind(its_operands)
-    args.update(x=a, residual=b)
-    norm(plan, out, total, **args)
+    rounded = rounding.claim(plan, out)
+    launch_rows(plan, norm_rows, tensors, rounded=rounded, eps=scalar(eps), CENTER=center)
 
 
 def _as_rows(plan: Plan, out: Ref, x: Ref, axis: Axes) -> tuple[Ref, Ref]:
@@ -354,10 +354,9 @@ def cumulative_sum(plan: Plan, out: Ref, x: Ref, axis: int, include_initial: boo
 PLANNERS: dict[str, Any] = {
     "softmax": softmax,
     "log_softmax": partial(softmax, log=True),
-    "layer_norm": norm,
+    "layer_norm": partial(norm, center=True),
     "rms_norm": norm,
     "add_rms_norm": norm,
-    fused.ADD_NORM: add_norm,
     "sum": sum_or_mean,
     "mean": sum_or_mean,
     "var": var,

@@ -123,16 +123,19 @@ def _per_span(field, place, quad, w, live, FORM: tl.constexpr):
 def read_scales(w, place, quad, live, FORM: tl.constexpr):
     """What multiplies a quad's levels, and what is then added."""
     scale, minimum = tl.full((), FORM.unit, tl.float32), tl.zeros((), tl.float32)
-    if w.factors is not None:
+    if FORM.factor is not None:
         factor = _per_span(w.factors, place, quad, w, live, FORM)
         scale *= _factor(factor, FORM)
-    if w.scale is not None:
+    if FORM.scale:
         scale *= _per_block(w.scale, place, w, live, FORM)
-    if w.minimum is not None:
+    if FORM.row_scale:
+        panel, _, row = place
+        scale *= tl.load(w.row_scale + panel * PANEL + row, panel < w.panels, other=0)
+    if FORM.minimum:
         minimum = _per_block(w.minimum, place, w, live, FORM)
-        if w.min_factors is not None:
+        if FORM.factor_bytes == 2:
             minimum *= _factor(_per_span(w.min_factors, place, quad, w, live, FORM), FORM)
-        elif w.factors is not None:
+        elif FORM.factor is not None:
             minimum *= _factor(factor >> 4, FORM)
     return scale, minimum
 
