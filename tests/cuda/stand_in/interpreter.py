@@ -162,3 +162,8 @@ stock.InterpretedFunction.__call__ = _call
 
 # Triton 3.6 calls `int` on a one-element array, which NumPy 2.4 refuses.
 tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+
+# Triton 3.6 puts -1 in an unsigned array, which NumPy 2.5 refuses.
+_builder.get_all_ones_value = lambda kind: TensorHandle(
+    ~np.zeros(1, stock._get_np_dtype(kind)), kind.scalar
+)
