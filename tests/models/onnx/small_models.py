@@ -55,8 +55,10 @@ async def check(backend, path, *feeds, tolerance=1e-5, **options):
                 assert list(outputs) == list(expected)
                 for name, value in expected.items():
                     assert (outputs[name].dtype, outputs[name].shape) == (value.dtype, value.shape)
-                    error = np.linalg.norm(outputs[name].astype(float) - value)
-                    assert error <= tolerance * np.linalg.norm(value.astype(float)), name
+                    is_number = ~np.isnan(value)
+                    assert np.isnan(outputs[name][~is_number]).all(), name
+                    got, wanted = (x[is_number].astype(float) for x in (outputs[name], value))
+                    assert np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted), name
         return model.graph
 
 

@@ -80,6 +80,10 @@ _RAMP = f32(0, 1, 2, 3).reshape(1, 1, 4)
 KNOWN = {
     "an old softmax spans all later axes": ("Softmax", 11, [BLOCK], {}, _SHARES),
     "an old log-softmax too": ("LogSoftmax", 12, [BLOCK], {"axis": -2}, np.log(_SHARES)),
+    "a softmax of nothing but -inf": (
+        *("Softmax", 13, [f32([-inf, -inf], [-inf, 0])], {}),
+        f32([np.nan, np.nan], [0, 1]),
+    ),
     "an old hardmax too": ("Hardmax", 11, [BLOCK], {}, _PEAKS),
     "a sum's axes as an attribute": (
         *("ReduceSum", 11, [BLOCK], {"axes": [0, -1], "keepdims": 0}),

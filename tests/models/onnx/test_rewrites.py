@@ -114,6 +114,26 @@ async def test_a_query_that_sees_no_key_gets_what_the_file_says(each_backend, tm
     await check(each_backend, path, attention_inputs())
 
 
+UNGUARDED = {
+    "masked": f"m = Where(seen, s, hidden)  {SOFTMAX}",
+    "biased": f"unseen = Not(seen)  m = Where(unseen, hidden, s)  {SOFTMAX}",
+    "given another value": MASKS["kept"].replace("bad, zero", "bad, c"),
+}
+
+
+@pytest.mark.parametrize("mask", UNGUARDED)
+@pytest.mark.parametrize("keys", [3, 1])  # Keys that broadcast are not fused.
+async def test_with_no_guard_a_query_that_sees_no_key_gets_nan(each_backend, tmp_path, mask, keys):
+    path = save(attention_model(SCORES["divided"], UNGUARDED[mask]), tmp_path)
+    await check(each_backend, path, attention_inputs(keys=keys))
+
+
+@pytest.mark.parametrize("mask", ["masked", "biased"])
+async def test_attention_with_no_guard_is_still_fused(steps, mask):
+    model = attention_model(SCORES["divided"], UNGUARDED[mask])
+    assert "attention" in await steps(model, attention_inputs())
+
+
 @pytest.mark.parametrize("batches", [(3, 1, 3), (1, 3, 1), (1, 1, 3)])
 @pytest.mark.parametrize("mask", ["added", "infinite"])
 async def test_attention_whose_batches_broadcast(steps, batches, mask):

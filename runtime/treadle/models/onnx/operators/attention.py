@@ -1,13 +1,14 @@
 """Attention: ONNX's operator, and the one that stands for what exporters spell out."""
 
 from functools import reduce
-from math import inf, prod
+from math import inf, nan, prod
 from typing import Any, Literal
 
 import numpy as np
 
 from treadle import DataType, TensorLike
 from treadle.models.onnx.contract import FLOATS, Context, Either, Host, Tensor, operator
+from treadle.models.onnx.operators.norms import softmax
 
 _WIDEST_HEAD = 256
 """That `ops.attention` takes on every backend."""
@@ -82,6 +83,12 @@ def _times(on: Context, x: TensorLike, factor: Any) -> tuple[TensorLike, float]:
     return (x if factor is None else x * on.tensor(factor)), 1.0
 
 
+def _nan_where_all_hidden(on: Context, bias: Tensor) -> Tensor:
+    """A row of NaN in a bias makes that query's result NaN. Layers that share one share this."""
+    largest = on.ops.max(bias, -1, keepdims=True) if bias.ndim else bias
+    return on.ops.where(largest == -inf, nan, bias)
+
+
 @operator("treadle.Attention")
 def spelled_out(
     on: Context,
@@ -97,10 +104,12 @@ def spelled_out(
     axis: int,
     flattens: bool,
     masks_nothing: bool,
+    gives_nan: bool,
 ) -> Tensor:
     """`softmax(q @ keys_turned * scale + bias) @ v`, on whatever shapes those have.
 
-    Before opset 13, a softmax `flattens` the axes from `axis` on.
+    Before opset 13, a softmax `flattens` the axes from `axis` on. A query that sees no key gives
+    zeros, unless `gives_nan`.
     """
     ops = on.ops
     q, q_scale = _times(on, q, q_factor)
@@ -116,14 +125,20 @@ def spelled_out(
     ):
         parts = [x if x.ndim == 4 else x[None] for x in (q, keys_turned.mT, v)]
         mask, bias = (None, None) if masks_nothing else (mask, bias)
+        gives_nan = gives_nan and all(scores)
+        if gives_nan and bias is not None:
+            bias = _nan_where_all_hidden(on, bias)
         y = ops.attention(parts[0], parts[1], parts[2], mask, scale=scale, bias=bias)
+        if gives_nan and mask is not None:
+            y = ops.where(ops.any(mask, -1, keepdims=True) if mask.ndim else mask, y, nan)
         return y if q.ndim == 4 else y[0]
 
     x = on.cast(ops.matmul(q, keys_turned), "float32") * scale
     x = x if bias is None else x + bias
     x = x if mask is None else ops.where(mask, x, -inf)
     rows = x.reshape((*x.shape[:axis], prod(x.shape[axis:]))) if flattens else x
-    return ops.matmul(on.cast(ops.softmax(rows, axis).reshape(x.shape), v.dtype), v)
+    shares = softmax(on, rows, axis) if gives_nan else ops.softmax(rows, axis)
+    return ops.matmul(on.cast(shares.reshape(x.shape), v.dtype), v)
 
 
 @operator("treadle.TurnMatrices")

@@ -1,7 +1,7 @@
 """Operators that normalize: the softmaxes and the norms."""
 
 from collections.abc import Callable
-from math import prod
+from math import inf, nan, prod
 from typing import Literal
 
 from treadle.models.onnx.contract import Context, Either, Tensor, operator
@@ -19,6 +19,14 @@ def _hardmax(on: Context, x: Tensor, axis: int) -> Either:
     return on.cast(positions == on.ops.argmax(x, axis, keepdims=True), x.dtype)
 
 
+def softmax(on: Context, x: Tensor, axis: int) -> Tensor:
+    """A row that is all `-inf` gives NaN by ONNX's formula, where `ops.softmax` gives zeros."""
+    shares = on.ops.softmax(x, axis)
+    if not x.size:
+        return shares
+    return on.ops.where(on.ops.max(x, axis, keepdims=True) == -inf, nan, shares)
+
+
 def _log_softmax(on: Context, x: Tensor, axis: int) -> Either:
     """ONNX asks for a small relative error near 0 too, so the sum's leading 1 goes to `log1p`."""
     if not x.size:
@@ -29,7 +37,7 @@ def _log_softmax(on: Context, x: Tensor, axis: int) -> Either:
     return on.cast(shifted - on.ops.log1p(on.ops.sum(others, axis, keepdims=True)), x.dtype)
 
 
-def _softmax(name: str, function: Callable[[Context, Tensor, int], Tensor]) -> None:
+def _register(name: str, function: Callable[[Context, Tensor, int], Tensor]) -> None:
     @operator(name)
     def from_the_axis_on(on: Context, x: Tensor, *, axis: int = 1) -> Tensor:
         return function(on, _as_rows(x, axis), -1).reshape(x.shape)
@@ -39,9 +47,9 @@ def _softmax(name: str, function: Callable[[Context, Tensor, int], Tensor]) -> N
         return function(on, x, axis)
 
 
-_softmax("Softmax", lambda on, x, axis: on.ops.softmax(x, axis))
-_softmax("LogSoftmax", _log_softmax)
-_softmax("Hardmax", _hardmax)
+_register("Softmax", softmax)
+_register("LogSoftmax", _log_softmax)
+_register("Hardmax", _hardmax)
 
 
 @operator("LayerNormalization")

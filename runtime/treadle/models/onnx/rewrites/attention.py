@@ -57,6 +57,13 @@ def _is_all_true(rewriter: Rewriter, flags: Value | None) -> bool:
     return bool(flags and flags.is_constant and flags.array().all())
 
 
+def _is_finite(rewriter: Rewriter, bias: Value | None) -> bool:
+    """Whether it is a choice between two finite numbers, as most masks are."""
+    choice = rewriter.producer(bias, "Where")
+    options = [number(option) for option in choice.inputs[1:]] if choice else [None]
+    return all(option is not None and isfinite(option) for option in options)
+
+
 def attention(rewriter: Rewriter, node: Node) -> Value | None:
     shares, v = node.inputs
     guarded = next(rewriter.matches(shares, _GUARDED), None)
@@ -78,6 +85,7 @@ def attention(rewriter: Rewriter, node: Node) -> Value | None:
     (q, q_scale), (k, k_scale) = (_unscaled(rewriter, value) for value in product.inputs)
     (q, q_factor), (k, k_factor) = _split_off_root(rewriter, q), _split_off_root(rewriter, k)
 
+    gives_nan = not (guarded or _is_finite(rewriter, bias))
     mask, masks_nothing = None, False
     if (choice := rewriter.producer(bias, "Where")) and number(choice.inputs[1]) == 0:
         condition, _, filler = choice.inputs
@@ -93,6 +101,7 @@ def attention(rewriter: Rewriter, node: Node) -> Value | None:
         axis=softmax.attributes.get("axis", 1 if flattens else -1),
         flattens=flattens,
         masks_nothing=masks_nothing,
+        gives_nan=gives_nan,
     )
 
 
