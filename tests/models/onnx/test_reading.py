@@ -177,7 +177,7 @@ async def test_all_that_is_lacking_is_listed_at_load(mock_backend, tmp_path):
     text = """g(float[2, 2] x, string[1] s, int64[2, 2] n, bool flag, float[1, 1, 2, 2, 2] cube)
         => (float[?] y) {
         a = com.microsoft.Gelu(x)  b = StringConcat(s, s)  c = MatMul(n, n)  d = Cast<to=11>(x)
-        e = Conv(cube, cube)
+        e = Conv(cube, cube)  minus = Neg(d)
         y = If(flag) <then_branch = t() => (float[?] z) { z = local.Mine(x) },
                       else_branch = f() => (float[?] z) { z = Identity(x) }> }"""
     with pytest.raises(ModelError) as raised:

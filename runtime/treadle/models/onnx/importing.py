@@ -63,6 +63,8 @@ class _Importer:
         self._functions = {(f.domain, f.name, f.overload): f for f in self._model.functions}
         self._types: dict[Value, TypeProto] = {}
         self._lacking: dict[str, None] = {}
+        self._before_widening: dict[Value | None, Value] = {}
+        """For each float64 that a `Cast` makes of a narrower float, that float."""
         self._node_count = 0
 
     def run(self) -> Imported:
@@ -191,6 +193,11 @@ class _Importer:
         node = Node(op, inputs, outputs, attributes, opset, proto.name)
         types = [self._types.get(value) if value else None for value in inputs]
         self._infer(node, proto, schema, types, scope)
+        if self._defer_widening(node):
+            scope.values[node.output.name] = node.output
+            return [node]
+        if op in ("IsInf", "IsNaN"):
+            node.inputs = [self._before_widening.get(value, value) for value in inputs]
         reasons = self._refusals(node, schema)
         if reasons and schema and (function := schemas.definition(schema, proto, opset, types)):
             defaults = [each.default_value for each in schema.attributes.values()]
@@ -200,11 +207,23 @@ class _Importer:
                 self._lacking.update(dict.fromkeys(reasons))
             return nodes
         self._lacking.update(dict.fromkeys(reasons))
-        for value in *inputs, *outputs:
+        for value in *node.inputs, *outputs:
             if value and not (op == "DequantizeLinear" and value.is_constant):
                 self._check_type(self._types.get(value))
         scope.values.update({value.name: value for value in outputs if value})
         return [node]
+
+    def _defer_widening(self, node: Node) -> bool:
+        """Whether it casts a float to float64, which is then refused only by a node that needs it.
+
+        PyTorch's older exporter casts so before `IsInf`, which can read the float itself.
+        """
+        x = node.input(0)
+        widens = node.op == "Cast" and node.attributes.get("to") == TensorProto.DOUBLE
+        if not (widens and node.outputs[0] and x and x.dtype and x.dtype.is_float):
+            return False
+        self._before_widening[node.output] = x
+        return True
 
     def _refusals(self, node: Node, schema: defs.OpSchema | None) -> list[str]:
         if schema is not None and not schema.domain and node.opset < OLDEST_OPSET:

@@ -23,9 +23,11 @@ Transformation: TypeAlias = Literal[
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
+_TIE = 1e-6
+"""A position this near to a half counts as one, as in ONNX Runtime."""
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -194,6 +196,9 @@ def resize(
         on.factory.empty((2 * radius, axis.after), "int64")
         sources = axis.sources(transformation)
         if mode == "nearest":
+            if scales is not None and scales.size:
+                # A scale is only as exact as float32. In float64, 11 / 1.1 would fall short of 10.
+                sources = sources.astype(np.float32).astype(np.float64)
             y = _gathered(on, y, at, _ROUNDINGS[nearest_mode](sources))
         else:
             stretch = min(max(1 / axis.scale, 1), 2 * axis.before) if antialias else 1
