@@ -63,7 +63,8 @@ def test_a_wrong_result_is_not_timed_and_the_next_job_is(stage, part, monkeypatc
 
 def test_a_graph_drops_none_of_the_products_that_are_timed(stage, machine, part):
     assert stage("products", untimed=True)
-    assert machine.launched.count("float_gemv") == 2 * part("sizes").TINY.repeats
+    in_the_self_check, kinds = 1, 3
+    assert machine.launched.count("gemv") == in_the_self_check + kinds * part("sizes").TINY.repeats
 
 
 @pytest.mark.parametrize(("ratio", "verdict"), [(2.4, "MISSED"), (2.5, "met")])
