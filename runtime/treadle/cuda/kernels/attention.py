@@ -14,7 +14,7 @@ from triton.language.extra import libdevice
 
 from treadle.core.sizes import ceil_div
 from treadle.cuda.compiler import Constant
-from treadle.cuda.kernels.access import INFINITY, load, load_as, store, unravel
+from treadle.cuda.kernels.access import INFINITY, at_least_once, load, load_as, store, unravel
 from treadle.cuda.kernels.products import operand_type
 from treadle.cuda.kernels.rows import finite_base, normalized, row_max, row_sum
 from treadle.cuda.kernels.tf32 import dot
@@ -174,7 +174,7 @@ def flash_attention(
         seen, before = tl.minimum(seen, position + window), position - window
         first = tl.maximum(tl.min(before) + 1, 0) // KEYS * KEYS
     state = no_keys_yet(ROWS, VALUE_DIM)
-    for start in range(first, tl.max(seen), KEYS):
+    for start in range(first, at_least_once(first, tl.max(seen)), KEYS):
         key = start + tl.arange(0, KEYS)
         wanted = key < keys
         if key_mask is not None:  # Padding is never read, so it may hold anything, even NaN.
