@@ -254,9 +254,9 @@ def test_every_quantized_tile_uses_tensor_cores(compiled, target, qtype, rows, d
 
 @exhaustive
 @pytest.mark.parametrize("rows", [1, 16, 512])
-def test_int8_rows_of_an_odd_length_compile(compiled, rows):
-    weight = quantized((4096, 4001), QuantType.INT8)
-    assert compiled(call("linear", tensor(BF16, rows, 4001), weight))
+def test_rows_of_an_odd_length_compile(compiled, rows):
+    for weight in quantized((4096, 4001), QuantType.INT8), tensor(BF16, 4096, 4001):
+        assert compiled(call("linear", tensor(BF16, rows, 4001), weight))
 
 
 @every_format

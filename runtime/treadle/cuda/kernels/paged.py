@@ -11,7 +11,16 @@ import triton.language as tl
 from treadle.core.layout import dense
 from treadle.core.sizes import ceil_div
 from treadle.cuda.kernels import rounding
-from treadle.cuda.kernels.access import INFINITY, as_stored, load, load_as, store, unravel, within
+from treadle.cuda.kernels.access import (
+    INFINITY,
+    as_stored,
+    at_least_once,
+    load,
+    load_as,
+    store,
+    unravel,
+    within,
+)
 from treadle.cuda.kernels.attention import (
     SLICE,
     Rotation,
@@ -187,7 +196,8 @@ def paged_flash_attention(
         values = View(values.data, keys.strides)
     e, width = value_features(d, dim, value_dim, VALUE_DIM)
     state = no_keys_yet(ROWS, VALUE_DIM)
-    for start in range(first, end, KEYS):
+    # Only a tile of 64 rows takes Hopper's instruction. A shorter one's parts are often empty.
+    for start in range(first, at_least_once(first, end) if ROWS >= 64 else end, KEYS):
         key = start + tl.arange(0, KEYS)
         page = _page(paging, sequence, key // PAGE, key < end)
         present = (key < end) & (page >= 0) & (page < paging.page_end)

@@ -156,11 +156,11 @@ def operand_type(*refs: Ref) -> Any:
     return getattr(tl, dtypes.pop() if len(dtypes) == 1 else "float32")
 
 
-def _tile(count: int, wide: bool, threefold: bool) -> dict[str, int]:
-    """The tile for `count` rows of x. float32 is `wide`, and wider again in `threefold` TF32."""
+def _tile(count: int, wide: bool, small: bool) -> dict[str, int]:
+    """The tile for `count` rows of x. float32 is `wide`."""
     if count <= 16:
-        return {"M": 16, "N": 64, "K": 64 if threefold else 128, "warps": 4}
-    if count <= 64 or threefold:
+        return {"M": 16, "N": 64, "K": 64 if small else 128, "warps": 4}
+    if count <= 64 or small:
         return {"M": 64, "N": 128, "K": 32 if wide else 64, "warps": 8}
     return {"M": 128, "N": 128, "K": 32 if wide else 64, "warps": 8}
 
@@ -175,7 +175,9 @@ def tiling(count: int, x: Ref, w: Ref, precise: bool) -> dict[str, Any]:
     else:
         operand, precision = (tl.float32, "tf32x3") if precise else (operand_type(x), "tf32")
     wide = operand == tl.float32
-    tile = _tile(count, wide, wide and precision == "tf32x3")
+    # Three TF32 products need more registers, and so do rows that must be read value by value.
+    small = (wide and precision == "tf32x3") or x.shape[-1] % 16 != 0
+    tile = _tile(count, wide, small)
     return {"FORM": packing and packing.form, "OPERAND": operand, "PRECISION": precision, **tile}
 
 
