@@ -13,8 +13,8 @@ from treadle import BackendUnavailableError
 from treadle.core.process import cpu_quota
 from treadle.cuda.driver import find_gpus
 
-TIMINGS = {"products": 55, "attention": 30, "llama-8b": 190, "llama-1b": 80, "encoder": 45}
-LIMITS = {"smoke": 60, "compile": 90, **TIMINGS, "tests": 180, "exhaustive": 380}
+TIMINGS = {"products": 55, "attention": 30, "llama-8b": 170, "llama-1b": 80, "encoder": 45}
+LIMITS = {"smoke": 50, "compile": 120, **TIMINGS, "tests": 180, "exhaustive": 380}
 """In seconds. The tests take under 10 minutes together, and so does all the rest."""
 GROUPS = {"timings": ["compile", *TIMINGS]}
 MOST_WORKERS = 12
