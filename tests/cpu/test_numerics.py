@@ -266,3 +266,12 @@ def test_fused_functions_of_mixed_dtypes_give_the_same_bits_as_eager(cpu):
     dtypes = "float32", "bfloat16", "int8", "uint8"
     inputs = [make(seed).to_dtype(dtype) for seed, dtype in enumerate(dtypes)]
     assert cpu.compile(chain)(*inputs).to_numpy().tobytes() == chain(*inputs).to_numpy().tobytes()
+
+
+def test_a_precise_product_of_small_whole_numbers_is_exact(cpu):
+    random = np.random.default_rng(0)
+    codes, x = random.integers(-127, 128, (20, 100)), random.integers(-100, 101, (7, 100))
+    codes[:, 0] = 127  # Each row's scale is then 1.
+    weight = cpu.weights.put("whole", codes.astype(np.float32), quantize="int8")
+    result = cpu.ops.linear(cpu.factory.from_numpy(x, "float32"), weight, precise=True)
+    np.testing.assert_array_equal(result.to_numpy(), x @ codes.T)

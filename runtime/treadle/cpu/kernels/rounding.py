@@ -91,6 +91,12 @@ def _round(values: Any, peak: float, cells: Pointer) -> Any:
 
 
 @routine
+def _are_codes(values: Any, peak: float) -> Any:
+    """Whether a step of 1 holds them exactly, as it does what a model has already rounded."""
+    return peak <= 127 and how_many((values + ROUNDER) - ROUNDER != values) == 0
+
+
+@routine
 def _open_entry(tile: Tokens, entry: Pointer, group: int) -> None:
     entry[tile.group_at] = group
     for token in range(tile.count):
@@ -114,9 +120,11 @@ def round_tile(
             else:
                 values = load_tile(start, 1, REGISTERS, 0, None, left)
             cells, peak = first + token * TOKEN_CELLS, largest(abs(values))
+            again = precise != 0 or peak * (GROUP / OUTLIER) > total(abs(values))
+            if precise != 0 and _are_codes(values, peak):
+                peak, again = to("float32", 127), False
             codes = _round(values, peak, cells)
             erased, present = (codes == 0) & (values != 0), how_many(values != 0)
-            again = precise != 0 or peak * (GROUP / OUTLIER) > total(abs(values))
             passes = 1
             while (again or 2 * how_many(erased) > present) and passes < MOST_PASSES:
                 if passes == opened:

@@ -12,9 +12,11 @@ from treadle import DataType, QuantType
 from treadle.models.onnx.form import Array, Node, Value
 from treadle.models.onnx.rewrites.products import LINEAR, as_product
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
+from treadle.quant import row_scales
 
 _DYNAMIC = "Mul", ("Cast", "sums"), ("Mul", "x_scale", "scale")
 _Q4_0_BLOCK = 32
+_ONE = Value.of("one", np.ones((), np.float32))
 
 
 class QuantizedProducts:
@@ -56,9 +58,13 @@ class QuantizedProducts:
             if rounding.outputs[1:] != [found["x_scale"], product.input(2)]:
                 continue
             if weight := self._int8(product.input(1), found["scale"], product.input(3), True):
-                if not self._is_free:
-                    x = rewriter.add_once("DequantizeLinear", rounding.outputs, x)
-                return self._linear(rewriter, node, x, weight, None)
+                if self._is_free:
+                    return self._linear(rewriter, node, x, weight, None)
+                # The scale comes last, since a precise product is fastest on whole numbers.
+                codes, x_scale, zero = rounding.outputs
+                whole = rewriter.add_once("DequantizeLinear", [codes, _ONE, zero], x)
+                sums = self._linear(rewriter, node, whole, weight, None)
+                return rewriter.add("Mul", [sums, x_scale], node.output)
         return None
 
     def _linear(
@@ -79,18 +85,18 @@ class QuantizedProducts:
         rows = [each for each in (scale, zero) if each]
         if not all(row.is_constant and row.shape in ((), (1,), shape[:1]) for row in rows):
             return None
-        scales = np.broadcast_to(scale.array().astype("<f4"), shape[:1]).reshape(-1, 1).copy()
+        scales = np.broadcast_to(scale.array().astype(np.float32), shape[:1]).copy()
 
         def levels() -> Array:
             wide = (codes.array().T if is_turned else codes.array()).astype(np.int16)
             return wide if zero is None else wide - zero.array().reshape(-1, 1)
 
         def blocks() -> Array:
-            return np.hstack([scales.view(np.int8), levels().astype(np.int8)])
+            return row_scales.join(scales, levels().astype(np.uint8), shape[1])
 
         if QuantType.INT8 in self._formats and _fits_int8(levels()):
             return Value(codes.name, None, shape, blocks, QuantType.INT8)
-        return Value(codes.name, DataType.FLOAT32, shape, lambda: levels() * scales)
+        return Value(codes.name, DataType.FLOAT32, shape, lambda: levels() * scales[:, None])
 
     def _n_bits(self, rewriter: Rewriter, node: Node) -> Value | None:
         x, packed, scales, zeros, _, bias = (node.input(at) for at in range(6))
@@ -134,8 +140,8 @@ class QuantizedProducts:
 
 def _centred(rewriter: Rewriter, codes: Value, zero: Value | None) -> Value:
     """As floats. Constant filters then fold, and are packed once and not at every run."""
-    one, like = Value.of("one", np.ones((), np.float32)), Value(codes.name, DataType.FLOAT32)
-    return rewriter.add("DequantizeLinear", [codes, one, zero], like, axis=0)
+    like = Value(codes.name, DataType.FLOAT32)
+    return rewriter.add("DequantizeLinear", [codes, _ONE, zero], like, axis=0)
 
 
 def _conv_integer(rewriter: Rewriter, node: Node) -> Value | None:
