@@ -130,6 +130,11 @@ def onnx_page(host_backend, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def readme_page(onnx_page):
+    return onnx_page | {"pixels": np.ones((1, 3, 4, 4), np.float32)}
+
+
+@pytest.fixture
 def weights_page(host_backend, model_files):
     return {
         "backend": host_backend,
@@ -192,7 +197,7 @@ def testing_page(request, mock_backend, monkeypatch):
 def block(request):
     """A block's compiled code, its page's names, and the fixtures that a test in it asks for."""
     page, source = request.param
-    scope, given = {"__name__": "__main__"}, f"{page.stem.replace('-', '_')}_page"
+    scope, given = {"__name__": "__main__"}, f"{page.stem.lower().replace('-', '_')}_page"
     if given in globals():
         scope |= request.getfixturevalue(given)
     if SERVER_URL in source:
