@@ -135,6 +135,12 @@ class WeightStore(Protocol):
         the place of `only` and `quantize`: it names the weights, and says how to make each.
         """
 
+    def pack(self, name: str) -> Weight:
+        """Rearrange a float matrix for faster products. Then only `linear` may take it.
+
+        Any other weight stays as it is, as do all on a backend that would gain nothing.
+        """
+
     def remove(self, name: str) -> None:
         """Forget a weight. Its memory is freed once no job or graph uses it."""
 

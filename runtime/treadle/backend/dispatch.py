@@ -24,7 +24,7 @@ from treadle.ops.composing import Composer
 from treadle.ops.empty import INDEX_CHECKS
 from treadle.ops.extensions import COMPOSED_EXTENSIONS
 from treadle.tensors.memory import size_class
-from treadle.tensors.tensor import Operand, Tensor
+from treadle.tensors.tensor import Operand, Packed, Tensor
 from treadle_interfaces import (
     DataType,
     DTypeError,
@@ -141,7 +141,9 @@ class Dispatcher(DeviceState):
         return self._prepared.get(key) or self._prepare(op, args, key)
 
     def _prepare(self, op: Op, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
-        call = op.check(*map(_described, args))
+        if op.name == "linear" and isinstance(args[1], Packed):  # No other place takes one.
+            args = args[0], args[1].layout, *args[2:]
+        call = op.check(*[_described(op, arg) for arg in args])
         self._check_support(op, call)
         program, layouts = None, call.outputs
         must_promote = any(map(call.must_convert, call.inputs))
@@ -228,12 +230,16 @@ _SEQUENCES = list, tuple
 _SCALARS = (float, int, str, np.generic, np.dtype, type)
 
 
-def _described(arg: Any) -> Any:
+def _described(op: Op, arg: Any) -> Any:
     """An argument as a rule sees it."""
+    if isinstance(arg, Packed):
+        raise DTypeError(
+            f"{op.name}: {arg.layout} is packed, and can only be linear's weight"
+        )
     if isinstance(arg, Operand):
         return arg.layout
     if isinstance(arg, _SEQUENCES):
-        return tuple(map(_described, arg))
+        return tuple(_described(op, each) for each in arg)
     return arg.item() if isinstance(arg, np.generic) else arg
 
 

@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 
 from treadle.backend import Backend
 from treadle.core.jobs import Job
-from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, PackedLayout, QuantLayout
+from treadle.core.layout import MAX_DIMS, AnyLayout, CacheLayout, Layout, PackedLayout, QuantLayout
 from treadle.core.options import Options
 from treadle.core.process import cpu_quota
 from treadle.core.sizes import ALIGNMENT
@@ -93,6 +93,9 @@ class CpuEngine(Engine):
         if not has_planner(call, self._kernels.LOWERINGS):
             return None
         return self._executables.program_of(self._kernels.lower(call, self.threads), self.team)
+
+    def matrix_packing(self, weight: Layout) -> PackedLayout | None:
+        return self._kernels.filters.matrix_packing(weight)
 
     def packing(self, call: Call) -> PackedLayout | None:
         return self._kernels.filters.packing(call)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from treadle.core.layout import Layout, PackedLayout
 from treadle.cpu import kernels
 from treadle.cpu.library import Variant
 from treadle.cpu.plan import Plan
@@ -28,12 +29,20 @@ class _DryPlan(Plan):
 
 def of_call(call: Call, threads: int) -> list[Variant]:
     if (packed := kernels.filters.packing(call)) is not None:
-        packing = internal.pack.check(call.args["weight"], packed.arrangement, packed.nbytes)
-        using = replace(call, args=call.args | {"weight": packed})
-        return of_call(packing, threads) + of_call(using, threads)
+        return _with_packed(call, packed, threads)
     if not has_planner(call, kernels.LOWERINGS):
         return []
-    return _DryPlan(threads).of(call, kernels.LOWERINGS).variants
+    variants = _DryPlan(threads).of(call, kernels.LOWERINGS).variants
+    may_be_packed = call.op == "linear" and type(call.args["weight"]) is Layout
+    if may_be_packed and (packed := kernels.filters.matrix_packing(call.args["weight"])):
+        variants += _with_packed(call, packed, threads)
+    return variants
+
+
+def _with_packed(call: Call, packed: PackedLayout, threads: int) -> list[Variant]:
+    packing = internal.pack.check(call.args["weight"], packed.arrangement, packed.nbytes)
+    using = replace(call, args=call.args | {"weight": packed})
+    return of_call(packing, threads) + of_call(using, threads)
 
 
 def _needs(family: Family, choose: Choices) -> list[Variant]:

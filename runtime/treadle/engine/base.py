@@ -89,6 +89,10 @@ class Engine(ABC):
         None leaves the call to its op's composition.
         """
 
+    def matrix_packing(self, weight: Layout) -> PackedLayout | None:
+        """How `weights.pack` should rearrange a float matrix that only `linear` will read."""
+        return None
+
     def packing(self, call: Call) -> PackedLayout | None:
         """The layout in which it wants a call's `weight`, if not the one that the weight has.
 

@@ -106,8 +106,12 @@ class Checkpoint(Generic[Network]):
         progress: bool = True,
         only: Collection[str] | None = None,
         prefix: str | None = None,
+        pack: bool = False,
     ) -> AsyncIterator[Network]:
-        """Download and load the weights, or those of `recipes` in `only`. Leaving frees them."""
+        """Download and load the weights, or those of `recipes` in `only`. Leaving frees them.
+
+        `pack` suits a network whose products have many rows. See `weights.pack`.
+        """
         manifest = self._manifest
         if manifest.loaded_at is not None:
             raise ModelError(f"{self.source.name}: this checkpoint is already loaded")
@@ -123,6 +127,9 @@ class Checkpoint(Generic[Network]):
                 await backend.weights.load(self.weights, prefix, recipes=recipes, progress=show)
             names = [*recipes, *manifest.derived]
             await backend.run(self._derive)
+            for name in recipes:
+                if pack and manifest.requests[name].packable:
+                    await backend.run(backend.weights.pack, prefix + name)
             yield self.network
         finally:
             manifest.loaded_at = None

@@ -44,7 +44,7 @@ class Linear(Module):
         super().__init__(tensors)
         shape = (inputs, outputs) if transposed else (outputs, inputs)
         self.weight = tensors.take(
-            "weight", shape, quantizable=quantizable, rows=rows, transpose=transposed
+            "weight", shape, quantizable=quantizable, packable=True, rows=rows, transpose=transposed
         )
         self.bias = tensors.take("bias", (outputs,), rows=rows) if bias else None
 

@@ -17,6 +17,7 @@ class Request(NamedTuple):
     shape: tuple[int, ...]
     """Of each tensor that the recipe names, as the file has it."""
     quantizable: bool
+    packable: bool
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -103,6 +104,7 @@ class Tensors:
         shape: Sequence[int],
         *,
         quantizable: bool = False,
+        packable: bool = False,
         rows: range | None = None,
         transpose: bool = False,
         offset: float = 0.0,
@@ -111,7 +113,8 @@ class Tensors:
         """Ask for a tensor that has `shape` in the file, or for a stack of several such.
 
         `rows`, `transpose` and `offset` change it as it loads, as in `treadle.weights.Recipe`.
-        `dtype` is for a weight that must not be rounded to the model's own type.
+        `dtype` is for a weight that must not be rounded to the model's own type. A `packable`
+        one is read by nothing but `linear`.
         """
         tensor: str | tuple[str, ...]
         if isinstance(name, str):
@@ -122,7 +125,9 @@ class Tensors:
         if rows is not None:
             stored += f"[{rows.start}:{rows.stop}]"
         recipe = Recipe(tensor, rows=rows, transpose=transpose, offset=offset, dtype=dtype)
-        self._manifest.requests[stored] = Request(recipe, tuple(shape), quantizable)
+        if earlier := self._manifest.requests.get(stored):
+            packable &= earlier.packable
+        self._manifest.requests[stored] = Request(recipe, tuple(shape), quantizable, packable)
         return Parameter(self._manifest, stored)
 
     def derive(

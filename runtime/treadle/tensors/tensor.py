@@ -14,6 +14,7 @@ from treadle.core.layout import (
     AnyLayout,
     CacheLayout,
     Layout,
+    PackedLayout,
     QuantLayout,
     axis_index,
     dense,
@@ -348,6 +349,16 @@ class Quantized(Operand[QuantLayout]):
         if len(self.shape) == 2:
             return [self]
         return [matrix for at in range(self.shape[0]) for matrix in self[at].matrices()]
+
+
+class Packed(Operand[PackedLayout]):
+    """A float matrix that `weights.pack` has rearranged for `linear`."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DataType:
+        return self.layout.dtype
 
 
 class Cache(Operand[CacheLayout]):

@@ -15,12 +15,13 @@ from numpy.typing import ArrayLike
 from treadle import quant
 from treadle.core import arrays
 from treadle.core.jobs import Job, Worker, current
-from treadle.core.layout import Layout, QuantLayout, Shape, dense, integers, quantized
+from treadle.core.layout import Layout, PackedLayout, QuantLayout, Shape, dense, integers, quantized
 from treadle.core.process import Resident
 from treadle.core.sizes import aligned
 from treadle.engine.state import DeviceState
+from treadle.ops import internal
 from treadle.quant.form import Bytes
-from treadle.tensors.tensor import Quantized, Tensor
+from treadle.tensors.tensor import Packed, Quantized, Tensor
 from treadle.weights.inspection import local_header
 from treadle.weights.lookups import Lookups
 from treadle_interfaces import (
@@ -43,7 +44,7 @@ _WIDENED = {"int16": DataType.INT32, "uint16": DataType.INT32, "uint64": DataTyp
 _MAX_SUGGESTED = 2000
 """How many names to search for a near miss. Each takes tens of microseconds."""
 
-Weight: TypeAlias = Tensor | Quantized
+Weight: TypeAlias = Tensor | Quantized | Packed
 Progress: TypeAlias = Callable[[LoadProgress], object]
 
 
@@ -167,6 +168,21 @@ class Store(Resident, Mapping[str, Any]):
             self._upload_blocks(staged[name], raw)
             return staged[name]
 
+    def pack(self, name: str) -> Any:
+        weight, engine = self[name], self._state.engine
+        is_matrix = isinstance(weight, Tensor) and weight.ndim == 2 and weight.dtype.is_float
+        layout = engine.matrix_packing(weight.layout) if is_matrix and weight.size else None
+        if layout is None:
+            return weight
+        with self._staging("pack", replace=True) as staged:
+            program = engine.prepare(
+                internal.pack.check(weight.layout, layout.arrangement, layout.nbytes)
+            )
+            assert program is not None
+            self._reserve("pack", {name: layout}, True, staged)
+            program.run((weight, staged[name]), current.job)
+            return staged[name]
+
     async def load(
         self,
         path: str | PathLike[str],
@@ -267,6 +283,8 @@ class Store(Resident, Mapping[str, Any]):
         buffer.label = name
         if isinstance(layout, QuantLayout):
             return Quantized(layout, buffer, buffer.block.address)
+        if isinstance(layout, PackedLayout):
+            return Packed(layout, buffer, buffer.block.address)
         return self._state.engine.tensor_type(layout, buffer, buffer.block.address)
 
     def _upload_blocks(self, weight: Quantized, raw: Bytes) -> None:

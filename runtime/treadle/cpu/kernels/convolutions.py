@@ -15,7 +15,7 @@ from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.convolving import MOST_PIXELS, Grid, Image, Pixels, Runs, convolve_blocks
 from treadle.cpu.kernels.depthwise import Taps, convolve_channels
 from treadle.cpu.kernels.elementwise import Blocks, full
-from treadle.cpu.kernels.filters import WIDTH, Filters
+from treadle.cpu.kernels.filters import WIDTH, Filters, panels_of
 from treadle.cpu.kernels.strided import contiguous, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.kernels.tiling import ROWS
@@ -144,7 +144,7 @@ def _plan_product(
         blocks.total,
         outputs * (0.2 + 0.02 * terms),
         *(Pixels(ROWS), Pixels(ROWS - 1), blocks, Grid(*out.shape[1:3]), filters, runs),
-        *(_image(x, down.stride, along.stride), weight.address("float32"), bias, _image(out)),
+        *(_image(x, down.stride, along.stride), panels_of(weight), bias, _image(out)),
     )
     return blocks
 
@@ -213,6 +213,12 @@ def conv_blocks(
     """Plan `conv`. Returns the blocks of `[pixels, channels]` that the last stage's items fill."""
     windows = windows_of(weight.shape[2:], stride, padding, dilation)
     return _convolve(plan, out, x, weight, bias, list(map(_forward, windows, out.shape[2:])))
+
+
+def packed_product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None) -> Blocks:
+    """`linear` with a packed matrix. Each row of `x` is a pixel."""
+    out, x = (rows[None].axis_last(1) for rows in (out, x))
+    return _convolve(plan, out, x, weight, bias, [_forward(Window(1), out.shape[2])])
 
 
 @lowers("conv")

@@ -4,19 +4,30 @@
 
 Zeros fill out a group's last panel. A depthwise weight is packed as one group with one input
 channel and one wide panel, which makes it `[tap][channel]`.
+
+A matrix is packed as a convolution with one tap. It keeps its dtype, as it has no other copy.
 """
 
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
-from treadle.core.layout import PackedLayout, packed
+from treadle.core.layout import Layout, PackedLayout, packed
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.kernels.tiling import COLUMNS
 from treadle.cpu.plan import Plan, Split, part
-from treadle.cpu.vector import LANES, Pointer, first_lanes, gather, minimum, store, where
-from treadle.engine.planning import Ref
+from treadle.cpu.vector import (
+    HAS_BFLOAT_DOT,
+    LANES,
+    Pointer,
+    first_lanes,
+    gather,
+    minimum,
+    store,
+    where,
+)
+from treadle.engine.planning import Address, Ref
 from treadle.ops import Call
 
 WIDTH = COLUMNS * LANES
@@ -60,6 +71,20 @@ def packing(call: Call) -> PackedLayout | None:
     return packed(weight.shape, weight.dtype, tuple(filters), nbytes)
 
 
+def matrix_packing(weight: Layout) -> PackedLayout | None:
+    if HAS_BFLOAT_DOT and weight.dtype == "bfloat16":  # The plain product takes its terms in pairs.
+        return None
+    outputs, inputs = weight.shape
+    filters = Filters(1, outputs, inputs, 1, ceil_div(outputs, WIDTH), WIDTH, 0, 0)
+    nbytes = weight.dtype.itemsize * filters.panels * inputs * WIDTH
+    return packed(weight.shape, weight.dtype, tuple(filters), nbytes)
+
+
+def panels_of(weight: Ref) -> Address:
+    """Of a packed weight."""
+    return weight.address(weight.dtype if len(weight.shape) == 2 else "float32")
+
+
 class Weight(NamedTuple):
     """The weight as it came, with its strides."""
 
@@ -94,11 +119,12 @@ def pack_filters(chunk: int, split: Split, filters: Filters, weight: Weight, out
 @lowers("pack")
 def pack(plan: Plan, out: Ref, weight: Ref, arrangement: tuple[int, ...], nbytes: int) -> None:
     filters = Filters(*arrangement)
-    weight = weight if len(weight.shape) == 4 else weight[:, :, None]
+    while len(weight.shape) < 4:
+        weight = weight[:, :, None]
     first, second, row, column = weight.strides
     channels = (second, first) if filters.is_transposed else (first, second)
     group = first * (weight.shape[0] // filters.groups)
     source = Weight(weight, group, *channels, row, column, weight.shape[3])
     items = filters.groups * filters.panels * filters.inputs
     nanoseconds = filters.taps * filters.width
-    plan.over(pack_filters, items, nanoseconds, filters, source, out.address("float32"))
+    plan.over(pack_filters, items, nanoseconds, filters, source, panels_of(out))

@@ -2,8 +2,9 @@
 
 from math import prod
 
-from treadle.core.layout import QuantLayout
+from treadle.core.layout import PackedLayout, QuantLayout
 from treadle.cpu.kernels import dot_products, panel_products, slab_products
+from treadle.cpu.kernels.convolutions import packed_product
 from treadle.cpu.kernels.elementwise import Blocks
 from treadle.cpu.kernels.strided import (
     contiguous,
@@ -52,6 +53,8 @@ def linear_sums(
     Returns the blocks of the result that the stage's items fill, if they are blocks.
     """
     sums = out.shaped(prod(x.shape[:-1]), out.shape[-1])
+    if isinstance(weight.layout, PackedLayout):
+        return packed_product(plan, sums, flattened(plan, x), weight, bias)
     bias = bias and contiguous(plan, bias)
     if isinstance(weight.layout, QuantLayout):
         return panel_products.product(plan, sums, x, weight, bias, precise)

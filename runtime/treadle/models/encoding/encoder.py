@@ -70,7 +70,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
         self._threads = anyio.CapacityLimiter(TOKENIZING_THREADS)
         async with AsyncExitStack() as stack:
             for checkpoint in state.pipeline.checkpoints:
-                loading = checkpoint.loaded(self.backend, progress=self._progress)
+                loading = checkpoint.loaded(self.backend, progress=self._progress, pack=True)
                 await stack.enter_async_context(loading)
             for task in state.pipeline.widths:
                 passes = Passes(

@@ -2,12 +2,23 @@
 
 import threading
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from treadle import ComputeBackend, JobCancelledError, OutOfMemoryError, WeightNotFoundError
 from treadle.models.onnx.form import HOST_SIZE, Graph, Value
+from treadle.models.onnx.rewrites.products import LINEAR
 from treadle.models.threads import checkpoint
+
+
+def _read_as_tensors(graph: Graph) -> Iterator[Value | None]:
+    """All that the graph reads, other than as the weight of a `linear`."""
+    yield from graph.outputs
+    for node in graph.nodes:
+        yield from node.inputs[::2] if node.op == LINEAR else node.inputs
+        for body in node.subgraphs():
+            yield from _read_as_tensors(body)
 
 
 class Weights:
@@ -33,9 +44,10 @@ class Weights:
 
     def store(self, graph: Graph) -> dict[Value, Any]:
         """Each constant, as a weight or, if it is small, as an array."""
-        return {value: self._place(value) for value in graph.borrowed()}
+        unpackable = set(_read_as_tensors(graph))
+        return {value: self._place(value, value not in unpackable) for value in graph.borrowed()}
 
-    def _place(self, value: Value) -> Any:
+    def _place(self, value: Value, pack: bool) -> Any:
         checkpoint()
         if value.size <= HOST_SIZE and value.qtype is None:
             return value.array().copy()
@@ -45,8 +57,11 @@ class Weights:
             weight = self._store.put(name, value.array())
         else:
             weight = self._store.put_quantized(name, value.array(), value.qtype, value.sizes)
-        with self._lock:
-            self._names.append(name)
+        try:
+            weight = self._store.pack(name) if pack else weight
+        finally:
+            with self._lock:
+                self._names.append(name)
         if self._is_closed:
             self.close()
             raise JobCancelledError("loading the model was cancelled")
