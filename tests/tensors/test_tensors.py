@@ -254,7 +254,7 @@ def test_comparisons_are_elementwise_and_tensors_still_hash(mock_backend):
         (lambda b, x: b.ops.softmax(x, dim=-1), "'dim'. It takes x, axis"),
         (lambda b, x: b.ops.softmax(x, 0, 1), "softmax: too many positional.* It takes x, axis"),
         (lambda b, x: b.ops.attention(*[x[None, None]] * 3, x[0, :2]), "pass it as bias"),
-        (lambda b, x: b.weights.put("w", x.to_numpy(), "int8"), "type. Use Q8_0, Q4_0, Q4_K"),
+        (lambda b, x: b.weights.put("w", x.to_numpy(), "int4"), "type. Use Q8_0, Q4_0, Q4_K"),
         (lambda b, x: anyio.run(b.weights.load, "owner/model"), "download it first"),
         (lambda b, x: anyio.run(b.run, anyio.sleep, 0), "got the async function"),
     ],

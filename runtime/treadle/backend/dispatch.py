@@ -233,9 +233,7 @@ _SCALARS = (float, int, str, np.generic, np.dtype, type)
 def _described(op: Op, arg: Any) -> Any:
     """An argument as a rule sees it."""
     if isinstance(arg, Packed):
-        raise DTypeError(
-            f"{op.name}: {arg.layout} is packed, and can only be linear's weight"
-        )
+        raise DTypeError(f"{op.name}: {arg.layout} is packed, and can only be linear's weight")
     if isinstance(arg, Operand):
         return arg.layout
     if isinstance(arg, _SEQUENCES):

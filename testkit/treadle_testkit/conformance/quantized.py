@@ -8,6 +8,7 @@ import pytest
 from treadle import quant
 from treadle_interfaces import (
     ComputeBackend,
+    DataType,
     QuantizedTensor,
     QuantType,
     ShapeError,
@@ -120,6 +121,21 @@ class QuantizedTests(Suite):
             experts = place(backend, np.ones((tokens, 1), np.int32))
             chosen = backend.ops.linear(x, stack, experts=experts)
             assert_close(chosen, expected[:, None], atol=bound)
+
+    @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+    def test_a_packed_matrix_gives_the_same_product(
+        self, backend: ComputeBackend, dtype: str
+    ) -> None:
+        needs(backend, ops=["linear"], dtypes=[dtype])
+        for outputs, inputs in (1, 1), (70, 45), (33, 600):
+            values = self._gaussian(outputs, inputs).astype(DataType(dtype).numpy)
+            backend.weights.put("w", values, replace=True)
+            weight, bias = backend.weights.pack("w"), np.arange(outputs, dtype=np.float32)
+            assert (weight.shape, weight.dtype) == (values.shape, dtype)
+            for rows in (), (0,), (3,), (2, 17):
+                x = self._gaussian(*rows, inputs)
+                result = backend.ops.linear(place(backend, x), weight, place(backend, bias))
+                assert_close(result, x @ widened(values).T + bias, atol=1e-4)
 
     def test_a_stack_is_indexed_by_expert(self, backend: ComputeBackend, qtype: QuantType) -> None:
         needs(backend, ops=["linear"])

@@ -42,6 +42,7 @@ from treadle.cpu.vector import (
     LANES,
     Pointer,
     Static,
+    Tile,
     bits_as,
     fma,
     load,
@@ -50,6 +51,7 @@ from treadle.cpu.vector import (
     load_tile,
     maximum,
     minimum,
+    primitive,
     routine,
     spread,
     stack,
@@ -433,13 +435,24 @@ def _weighted_values(
     for run in range(segment.first_run, first_plain):
         sums = _add_visible(sums, state, shape, segment, cache, values, run)
     for run in range(first_plain, end_plain):
-        value = values + state.run_offsets[run]
-        for key in range(run * cache.width, (run + 1) * cache.width):
-            weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
-            sums = fma(weight, load_row(value, shape.value_columns), sums)
-            value += cache.value_dim
+        value, weights = values + state.run_offsets[run], state.scores + run * cache.width
+        if cache.width == LANES:  # The usual case, unrolled.
+            sums = _add_keys(sums, shape, weights, value, cache.value_dim, LANES)
+        else:
+            for key in range(cache.width):
+                sums = _add_keys(sums, shape, weights + key, value + key * cache.value_dim, 0, 1)
     for run in range(end_plain, runs):
         sums = _add_visible(sums, state, shape, segment, cache, values, run)
+    return sums
+
+
+@primitive
+def _add_keys(
+    sums: Any, shape: TileShape, weights: Pointer, values: Pointer, dim: int, keys: int
+) -> Any:
+    for key in range(keys):
+        weight = spread(weights + key, shape.rows, SCORES_STRIDE)
+        sums = fma(weight, load_row(values + Tile.of(dim) * key, shape.value_columns), sums)
     return sums
 
 

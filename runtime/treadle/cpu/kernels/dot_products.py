@@ -195,7 +195,8 @@ def schedule(plan: Plan, rows: int, b: Ref, paired: bool) -> Schedule:
     span = ceil_div(columns, tile.columns) if tile.few else columns
     lead = _PREFETCH_DISTANCE // b.dtype.itemsize if rows <= 4 else strip * b.strides[-1]
     # A narrower weight would grow in its copy, which costs more than the order gains.
-    lined_up = rows >= 256 and across >= tile.rows and b.dtype.itemsize * tile.unit == 4
+    is_wide = b.dtype.itemsize * tile.unit == 4
+    lined_up = ROOMY and is_wide and rows >= 256 and across >= tile.rows
     copies = plan.own_scratch(strip * depth // tile.unit) if lined_up else None
     return Schedule(tile, strip, span, lead, copies)
 

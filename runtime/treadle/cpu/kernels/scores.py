@@ -7,18 +7,22 @@ from treadle.cpu.kernels.cache import Heads
 from treadle.cpu.vector import (
     LANES,
     Pointer,
+    Tile,
     exp,
     first_lanes,
     fma,
     gather,
     largest,
     load,
+    load_row,
     lowest_bit,
     maximum,
     minimum,
+    primitive,
     routine,
     splat,
     store,
+    store_tile,
     tanh,
     to,
     total,
@@ -30,6 +34,8 @@ from treadle.ops.rows import LOWEST
 
 HIDDEN = -0.0
 """The weight of a key that a query may not see. By its sign, even a NaN value is skipped."""
+_AT_ONCE = 4
+"""Registers to exponentiate side by side. One alone would wait on each step of the last."""
 
 
 class Mask(NamedTuple):
@@ -126,13 +132,23 @@ def first_hidden(scores: Pointer, start: int, limit: int) -> Any:
 @routine
 def exponentiate(scores: Pointer, segment: Segment, segment_max: float) -> Any:
     """Replace scores by their weights, and return the sum."""
-    sums = zeros("float32")
-    for i in range(segment.start, segment.keys, LANES):
-        score = load(scores + i)
-        weight = exp(score - segment_max)
-        store(scores + i, where(score == -inf, HIDDEN, weight))
-        sums += weight
+    sums, step = zeros("float32"), _AT_ONCE * LANES
+    rest = segment.keys - (segment.keys - segment.start) % step
+    for i in range(segment.start, rest, step):
+        sums = _exponentiate_registers(scores + i, _AT_ONCE, segment_max, sums)
+    for i in range(rest, segment.keys, LANES):
+        sums = _exponentiate_registers(scores + i, 1, segment_max, sums)
     return total(sums)
+
+
+@primitive
+def _exponentiate_registers(scores: Pointer, count: int, segment_max: float, sums: Tile) -> Tile:
+    row = load_row(scores, count)
+    weights = exp(row - segment_max)
+    store_tile(scores, where(row == -inf, HIDDEN, weights), 0)
+    for register in weights.grid[0]:
+        sums += Tile("float32", [[register]])
+    return sums
 
 
 @routine

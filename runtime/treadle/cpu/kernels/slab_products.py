@@ -45,7 +45,8 @@ from treadle.cpu.vector import (
 from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
-DEPTH = 128
+DEPTH = 8192 // (COLUMNS * LANES)
+"""Of a slab of 32 KB."""
 
 
 @dataclass(frozen=True)
