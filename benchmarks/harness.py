@@ -45,6 +45,13 @@ class Setting:
     rounds: int = 7
 
 
+def _timed(run: Callable[[], Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return time.perf_counter() - start
+
+
 def race(
     contenders: Mapping[str, Callable[[], Any]], rounds: int = 7, least: float = 0.02
 ) -> dict[str, float]:
@@ -55,13 +62,11 @@ def race(
     for _ in range(rounds):
         for name, run in contenders.items():
             time.sleep(0.02)  # The last contender's threads stop spinning.
-            calls, start = 1, time.perf_counter()
-            run()
-            if (once := time.perf_counter() - start) < 10 * least:  # That call only warmed up.
-                calls, start = 1 + int(least / max(once, 1e-6)), time.perf_counter()
-                for _ in range(calls):
-                    run()
-            turns[name].append((time.perf_counter() - start) / calls)
+            calls, seconds = 1, _timed(run, 1)
+            if seconds < 10 * least:  # That call only warmed up.
+                while (seconds := _timed(run, calls)) < least:
+                    calls = 1 + int(1.2 * calls * least / seconds)
+            turns[name].append(seconds / calls)
     return {name: statistics.median(times) for name, times in turns.items()}
 
 

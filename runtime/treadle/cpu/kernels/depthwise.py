@@ -21,7 +21,7 @@ from treadle.cpu.vector import (
     store_tile,
 )
 
-_UNROLL = 4
+_UNROLL = 64 // LANES
 _RUN = _UNROLL * LANES
 
 

@@ -20,12 +20,15 @@ from treadle.cpu.vector import (
     first_lanes,
     fma,
     load,
+    load_row,
+    load_tile,
     minimum,
     prefetch,
     routine,
     sqrt,
     stack,
     store,
+    store_tile,
     to,
     where,
     zeros,
@@ -36,6 +39,9 @@ from treadle_interfaces import DataType
 _SPAN = 32 * LANES
 """The positions in one item."""
 _CHANNELS_AT_ONCE = 256
+_RUN = 16
+"""Channels that are measured together. They fill a cache line."""
+_COLUMNS = _RUN // LANES
 _COST = 0.15
 """Nanoseconds for each element, in either pass."""
 _AHEAD = 1024
@@ -103,6 +109,13 @@ def measure_channels_first(chunk: int, split: Split, x: Maps, moments: Moments) 
         moments.squares[at] = _lanes_in_order(fma(rest, rest, squares))
 
 
+@routine
+def _load_run(start: Pointer, count: int) -> Any:
+    if count >= _RUN:
+        return load_row(start, _COLUMNS)
+    return load_tile(start, 1, _COLUMNS, 0, None, count)
+
+
 def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
     """An item is one span of a block of channels. Each lane is a channel."""
     blocks = (x.channels + _CHANNELS_AT_ONCE - 1) // _CHANNELS_AT_ONCE
@@ -113,21 +126,21 @@ def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -
         positions = minimum(_SPAN, x.positions - span * _SPAN)
         left = block * _CHANNELS_AT_ONCE
         for first in range(minimum(LANES, positions)):
-            for channel in range(left, minimum(left + _CHANNELS_AT_ONCE, x.channels), LANES):
+            for channel in range(left, minimum(left + _CHANNELS_AT_ONCE, x.channels), _RUN):
                 at, count = row * x.channels + channel, x.channels - channel
-                origin = widest(load(source + channel, count))
-                sums, squares = zeros("float64"), zeros("float64")
+                origin = widest(_load_run(source + channel, count))
+                sums, squares = zeros("float64", 1, _COLUMNS), zeros("float64", 1, _COLUMNS)
                 for position in range(first, positions, LANES):
                     values = source + (position * x.position + channel)
                     prefetch(values + _SPAN * x.position)
-                    distance = widest(load(values, count)) - origin
+                    distance = widest(_load_run(values, count)) - origin
                     sums, squares = sums + distance, fma(distance, distance, squares)
                 if first:
-                    sums += load(moments.sums + at, count)
-                    squares += load(moments.squares + at, count)
-                store(moments.origins + at, origin, count)
-                store(moments.sums + at, sums, count)
-                store(moments.squares + at, squares, count)
+                    sums += _load_run(moments.sums + at, count)
+                    squares += _load_run(moments.squares + at, count)
+                store_tile(moments.origins + at, origin, 0, None, count)
+                store_tile(moments.sums + at, sums, 0, None, count)
+                store_tile(moments.squares + at, squares, 0, None, count)
 
 
 def join_groups(
