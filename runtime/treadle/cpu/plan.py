@@ -6,7 +6,8 @@ steps that share one wait: all of its chunks end before the next stage begins.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -168,6 +169,15 @@ class Plan(BasePlan):
         self.stages.append(
             [step.resplit(each * items) for step, items in zip(steps, items_per_unit, strict=True)]
         )
+
+    @contextmanager
+    def in_any_order(self) -> Iterator[None]:
+        first, before = len(self.stages), self.nanoseconds
+        yield
+        if self.nanoseconds - before > self.threads * _LEAST_CHUNK:  # It is worth the threads.
+            added = self.stages[first:]
+            del self.stages[first:]
+            self.add_side_by_side(added)
 
     def add_side_by_side(self, stages: Sequence[Stage]) -> None:
         """Add stages that do not depend on each other as one."""

@@ -110,14 +110,15 @@ def _runs(size: int, before: int, after: int, mode: str) -> Iterator[_Run]:
 def pad(plan: BasePlan, out: Ref, x: Ref, pad: Shape, mode: str, value: Scalar) -> None:
     axes = zip(x.shape, margins(pad, len(x.shape)), strict=True)
     runs = [list(_runs(size, *margin, mode)) for size, margin in axes]
-    for block in product(*runs):
-        target = out[tuple(run.target for run in block)]
-        plan.copy(target, x[tuple(run.source for run in block)])
-    if mode == "constant":
-        kept = [run.target for (run,) in runs]
-        for axis, inside in enumerate(kept):
-            plan.fill(out[(*kept[:axis], slice(inside.start))], value)
-            plan.fill(out[(*kept[:axis], slice(inside.stop, None))], value)
+    with plan.in_any_order():
+        for block in product(*runs):
+            target = out[tuple(run.target for run in block)]
+            plan.copy(target, x[tuple(run.source for run in block)])
+        if mode == "constant":
+            kept = [run.target for (run,) in runs]
+            for axis, inside in enumerate(kept):
+                plan.fill(out[(*kept[:axis], slice(inside.start))], value)
+                plan.fill(out[(*kept[:axis], slice(inside.stop, None))], value)
 
 
 def _triangle(plan: BasePlan, out: Ref, x: Ref, k: int, lower: bool) -> None:

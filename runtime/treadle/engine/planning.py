@@ -9,6 +9,7 @@ call and all its operands.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, Self, TypeAlias
@@ -112,6 +113,10 @@ class BasePlan:
 
     def scratch_like(self, layout: Layout) -> Ref:
         return self.scratch(layout.shape, layout.dtype).alias(layout)
+
+    def in_any_order(self) -> AbstractContextManager[None]:
+        """The copies and fills that are planned within do not depend on each other."""
+        return nullcontext()
 
     def copy(self, out: Ref, x: Ref) -> None:
         self._planners[FORMULA](self, out, copying(x.layout, out.dtype), [x])

@@ -125,6 +125,7 @@ def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -
         source = x.data + (image * x.image + span * _SPAN * x.position)
         positions = minimum(_SPAN, x.positions - span * _SPAN)
         left = block * _CHANNELS_AT_ONCE
+        ahead = source + _SPAN * (x.position + left)
         for first in range(minimum(LANES, positions)):
             for channel in range(left, minimum(left + _CHANNELS_AT_ONCE, x.channels), _RUN):
                 at, count = row * x.channels + channel, x.channels - channel
@@ -132,7 +133,8 @@ def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -
                 sums, squares = zeros("float64", 1, _COLUMNS), zeros("float64", 1, _COLUMNS)
                 for position in range(first, positions, LANES):
                     values = source + (position * x.position + channel)
-                    prefetch(values + _SPAN * x.position)
+                    prefetch(ahead)  # The next span, in the order in which it lies.
+                    ahead += _RUN
                     distance = widest(_load_run(values, count)) - origin
                     sums, squares = sums + distance, fma(distance, distance, squares)
                 if first:
@@ -196,9 +198,16 @@ def apply_channels_first(chunk: int, split: Split, x: Maps, affine: Affine, out:
 def apply_channels_last(chunk: int, split: Split, x: Maps, affine: Affine, out: Pointer) -> None:
     """An item is one position."""
     image, position = divmod(chunk * split.each, x.positions)
+    whole = x.channels - x.channels % _RUN
     for item in part(split, chunk):
         source, target = x.data + (image * x.image + position * x.position), out + item * x.channels
-        for i in range(0, x.channels, LANES):
+        for i in range(0, whole, _RUN):
+            at = image * x.channels + i
+            centred = load_row(source + i, _COLUMNS) - load_row(affine.centre + at, _COLUMNS)
+            scaled = centred * load_row(affine.scale + at, _COLUMNS)
+            prefetch(target + (i + _AHEAD))
+            store_tile(target + i, scaled + load_row(affine.shift + at, _COLUMNS), 0)
+        for i in range(whole, x.channels, LANES):
             at, count = image * x.channels + i, x.channels - i
             centre, scale = load(affine.centre + at, count), load(affine.scale + at, count)
             _normalize(source + i, target + i, count, centre, scale, load(affine.shift + at, count))

@@ -81,11 +81,34 @@ def _move_each(
         if position < 0:
             return fault(0, index)
         entry = row.table + (i * table_stride + position * step)
-        if direction.gathers:
-            row.values[i * value_stride] = entry[0]
-        else:
-            entry[0] = row.values[i * value_stride]
+        _move_one(direction, row.values + i * value_stride, entry)
     return 0
+
+
+@routine
+def _move_one(direction: Direction, value: Pointer, entry: Pointer) -> None:
+    if direction.gathers:
+        value[0] = entry[0]
+    else:
+        entry[0] = value[0]
+
+
+@routine
+def _move_along_row(direction: Direction, row: Row, width: int, size: int) -> Any:
+    """For contiguous operands. It goes by fours, for as long as no index is negative."""
+    done = 0
+    while done + 4 <= width:
+        values, indices = row.values + done, row.indices + done
+        a, b, c, d = indices[0], indices[1], indices[2], indices[3]
+        if not (0 <= a < size and 0 <= b < size and 0 <= c < size and 0 <= d < size):
+            break
+        _move_one(direction, values, row.table + a)
+        _move_one(direction, values + 1, row.table + b)
+        _move_one(direction, values + 2, row.table + c)
+        _move_one(direction, values + 3, row.table + d)
+        done += 4
+    rest = Row(row.values + done, row.indices + done, row.table)
+    return _move_each(direction, rest, width - done, (1, 1, 0), 1, size)
 
 
 def move_blocks(chunk: int, split: Split, blocks: Blocks, direction: Direction, at: Planes) -> Any:
@@ -104,8 +127,8 @@ def move_blocks(chunk: int, split: Split, blocks: Blocks, direction: Direction, 
             )
             if strides == (1, 0, 1):
                 failure = _move_run(direction, row, width, at.step, at.size)
-            elif strides == (1, 1, 0) and at.step == 1:  # With constants, this loop is tighter.
-                failure = _move_each(direction, row, width, (1, 1, 0), 1, at.size)
+            elif strides == (1, 1, 0) and at.step == 1:
+                failure = _move_along_row(direction, row, width, at.size)
             else:
                 failure = _move_each(direction, row, width, strides, at.step, at.size)
             if failure:
