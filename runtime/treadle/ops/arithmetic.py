@@ -87,11 +87,6 @@ def nearest_whole(x: Expression) -> Expression:
     return where(size < _ALL_WHOLE, formulas.copysign(size + _ALL_WHOLE - _ALL_WHOLE, x), x)
 
 
-def _whole_below(x: Expression) -> Expression:
-    nearest = nearest_whole(x)
-    return where(nearest > x, nearest - 1.0, nearest)
-
-
 @elementwise(rules.one_number)
 def round(x: Expression) -> Any:
     return nearest_whole(x) if x.dtype.is_float else x
@@ -99,17 +94,17 @@ def round(x: Expression) -> Any:
 
 @elementwise(rules.one_number)
 def floor(x: Expression) -> Any:
-    return _whole_below(x) if x.dtype.is_float else x
+    return formulas.floor(x) if x.dtype.is_float else x
 
 
 @elementwise(rules.one_number)
 def ceil(x: Expression) -> Any:
-    return -_whole_below(-x) if x.dtype.is_float else x
+    return -formulas.floor(-x) if x.dtype.is_float else x
 
 
 @elementwise(rules.one_number)
 def trunc(x: Expression) -> Any:
-    return formulas.copysign(_whole_below(abs(x)), x) if x.dtype.is_float else x
+    return formulas.copysign(formulas.floor(abs(x)), x) if x.dtype.is_float else x
 
 
 def _overshoots(rest: Expression, divisor: Expression) -> Any:

@@ -9,7 +9,7 @@ name only these primitives:
     and_ or_ xor                  of integers, or of bools
     lshift rshift                 by less than the dtype's width; rshift keeps the sign
     quotient(a, b)                of integers, cut toward zero; b is neither 0 nor -1
-    fmod copysign                 of floats, exact, as in C
+    floor fmod copysign           of floats, exact, as in C
     exp log log2 sqrt tanh        good to a few units in the last place
     sin cos                       the same, however large the angle
     power(a, b)                   the same, of floats with a >= 0; or of integers with b >= 0
@@ -127,6 +127,7 @@ minimum = partial(Expression, "minimum")
 maximum = partial(Expression, "maximum")
 exp = partial(Expression, "exp")
 log = partial(Expression, "log")
+floor = partial(Expression, "floor")
 sqrt = partial(Expression, "sqrt")
 tanh = partial(Expression, "tanh")
 log2 = partial(Expression, "log2")

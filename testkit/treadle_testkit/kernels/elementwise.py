@@ -27,7 +27,7 @@ _PRIMITIVES: Primitives = {
     **OPERATORS,
     **{name: getattr(np, name) for name in ("minimum", "maximum")},
     **{name: getattr(np, name) for name in ("exp", "log", "log2", "sqrt", "tanh", "sin", "cos")},
-    **{name: getattr(np, name) for name in ("power", "fmod", "copysign")},
+    **{name: getattr(np, name) for name in ("floor", "power", "fmod", "copysign")},
     "where": _where,
     "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
     "fma": lambda a, b, c: a * b + c,

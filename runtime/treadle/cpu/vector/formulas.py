@@ -53,6 +53,7 @@ _PRIMITIVES: Primitives = {
     "fmod": wide_functions.fmod,
     "copysign": wide_functions.copysign,
     "rshift": lambda a, b: combine(a.kind, emit().ashr, a, b.to(a.kind)),
+    "floor": lanes.floor,
     "sqrt": lanes.sqrt,
     "tanh": functions.tanh,
     "fma": lanes.fma,

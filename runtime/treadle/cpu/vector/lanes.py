@@ -53,6 +53,10 @@ def fma(a: Operand, b: Operand, c: Operand) -> Tile:
     )
 
 
+def floor(x: Tile) -> Tile:
+    return x.each(x.kind, lambda v: intrinsic("floor", v.type, v, of=[v.type]))
+
+
 @primitive
 def sqrt(x: Any) -> Any:
     return x.each(x.kind, lambda v: intrinsic("sqrt", v.type, v, of=[v.type]))

@@ -80,6 +80,8 @@ def _unary(NAME: tl.constexpr, x):
         result = libdevice.sin(x)
     elif NAME == "cos":
         result = libdevice.cos(x)
+    elif NAME == "floor":
+        result = tl.floor(x)
     elif NAME == "sqrt":
         result = tl.sqrt_rn(x)
     elif NAME == "tanh":
