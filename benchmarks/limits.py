@@ -69,7 +69,7 @@ def _runner(backend: Any, tensor: Any, kernel: Any, chunks: int, *args: Any) -> 
     plan.step(kernel, chunks, *args, source, plan.scratch((chunks, 256), tensor.dtype))
     plan.nanoseconds = 1e9
     operands = tensor, backend.factory.empty(plan.scratch_nbytes, "uint8")
-    return partial(Executable.of(plan, backend.engine.team), operands, current.job)
+    return partial(Executable.of(plan, backend.engine.team).run, operands, current.job)
 
 
 def memory_probe(backend: ComputeBackend) -> dict[str, Callable[[], None]]:

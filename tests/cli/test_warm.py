@@ -35,7 +35,7 @@ class Warmed:
     def __init__(self, backend, patch, dtype):
         self.backend, self.dtype, self.asked, self.missing = backend, dtype, set(), []
         patch.setattr(library, "fill_cache", lambda variants, _: self.asked.update(variants))
-        patch.setattr(executable.Executable, "__call__", lambda *_: None)
+        patch.setattr(executable.Executable, "run", lambda *_: None)
         patch.setattr(plan, "address_of", lambda *variant: self.asked.add(variant) or 0)
         main(["warm", "--dtypes", dtype, "--quant-types", *map(str, QTYPES)])
         patch.setattr(plan, "address_of", self._address_of)

@@ -38,7 +38,7 @@ def compile_only(kernel, kinds):
 choices.SIZES, search._RANDOM_STARTS = choices.SIZES[::4], 10  # A quicker, coarser search.
 plan.address_of = team.address_of = compile_only
 library.fill_cache = lambda variants, processes: [compile_only(*each) for each in variants]
-executable.Executable.__call__ = team.Team.start = team.Team.stop = lambda *args: None
+executable.Executable.run = team.Team.start = team.Team.stop = lambda *args: None
 team.Team.at_exit = lambda *args: None
 cli.main(["warm", "--dtypes", "float16", "--quant-types", *sys.argv[4:]])
 print(target.TARGET.isa)

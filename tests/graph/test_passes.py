@@ -164,7 +164,7 @@ def test_shapes_that_never_repeat_leave_the_collector_few_objects(cpu):
             compiled(x[:, :length])
         if length > 2048 and length % 300 == 0:  # Every cache is full by then.
             counts.append(tracked_objects() - before)
-    assert max(counts) < 2_000
+    assert max(counts) < 6_000
     assert max(counts) < 1.1 * min(counts)  # Neither growing, nor dropped all at once.
 
 

@@ -23,6 +23,7 @@ def mark_acyclic(*objects: object) -> None:
     """Spare the collector these objects, though not what they hold.
 
     They are freed as usual when their last reference goes. A cycle through one would never be.
+    Pass only tuples, dicts and instances of Python classes. Freeing an untracked method crashes.
     """
     for each in filter(gc.is_tracked, objects):
         _untrack(each)

@@ -104,7 +104,7 @@ class CpuEngine(Engine):
         return self._kernels.fused.takes(call)
 
     def link(self, launches: Sequence[Launch]) -> Callable[[Job], None]:
-        return partial(self._executables.linked(launches, self.team), ())
+        return partial(self._executables.linked(launches, self.team).run, ())
 
     def warm(self, layout: AnyLayout) -> None:
         self._kernels.warm(layout)

@@ -102,7 +102,7 @@ class Executable:
         laid_out = len(plan.stages), cells.tobytes(), pointers.tobytes(), slots, uses_thread_scratch
         return cls(team, *laid_out, faults, plan.nanoseconds, tuple(plan.constants))
 
-    def __call__(self, operands: Operands, job: Job) -> None:
+    def run(self, operands: Operands, job: Job) -> None:
         addresses = [0]
         for operand in operands:
             addresses.append(operand.address)  # A comprehension would cost a call.
@@ -117,7 +117,7 @@ class Executable:
 def program_of(plan: Plan, team: Team) -> Program:
     is_small = 0 < plan.scratch_nbytes <= _SMALL_SCRATCH
     executable = Executable.of(plan, team, uses_thread_scratch=is_small)
-    program = Program(executable, 0 if is_small else plan.scratch_nbytes)
+    program = Program(executable.run, 0 if is_small else plan.scratch_nbytes)
     mark_acyclic(executable, program)
     return program
 
@@ -142,7 +142,8 @@ def linked(launches: Sequence[Launch], team: Team) -> Executable:
     scratch_slots: list[int] = []
     faults: dict[int, Sequence[Explain]] = {}
     stages = 0
-    for _, (part, _), operands in launches:
+    for _, program, operands in launches:
+        part = getattr(program.run, "__self__", None)
         assert isinstance(part, Executable)
         parts.append(part)
         first_slots.append(len(addresses))

@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import MethodType
-from typing import Any, NamedTuple, TypeVar
+from types import CodeType, MethodType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, View
 from treadle.ops.extensions import EXTENSIONS
@@ -176,42 +176,29 @@ class Op:
 
     def function(self, apply: Callable[["Op", tuple[Any, ...]], Any]) -> Callable[..., Any]:
         """The op as users call it."""
-        defaults, total = self._defaults, len(self.signature.parameters)
-        required = total - len(defaults)
-        tails = {given: defaults[given - required :] for given in range(required, total + 1)}
-
-        def call(*args: Any, **keywords: Any) -> Any:
-            given = len(args)
-            if not keywords and given in tails:
-                return apply(self, args + tails[given])
-            try:
-                in_order = self._in_order(*args, **keywords)
-            except TypeError:
-                raise self._misuse(args, keywords) from None
-            return apply(self, in_order)
-
+        scope = {"_apply": apply, "_op": self, "_refuse": self._refuse_arguments}
+        call: Callable[..., Any] = eval(self._caller, scope)
+        call.__defaults__ = self._defaults
         call.__name__ = call.__qualname__ = self.name
+        call.__module__ = __name__
         call.__doc__, call.__signature__ = self._documented  # type: ignore[attr-defined]
         return call
 
     @cached_property
-    def _in_order(self) -> Callable[..., tuple[Any, ...]]:
-        """A function with the op's own parameters, which returns them all.
+    def _caller(self) -> CodeType:
+        """A function with the op's own parameters, so that Python matches the keywords.
 
-        So Python matches the keywords. `Signature.bind` would cost more than a small op does.
+        `Signature.bind` would cost more than a small op does.
         """
         names = ", ".join(self.signature.parameters)
-        function: Callable[..., tuple[Any, ...]] = eval(f"lambda {names}: ({names},)", {})
-        function.__defaults__ = self._defaults
-        return function
+        body = f"_refuse(unknown) if extra or unknown else _apply(_op, ({names},))"
+        return compile(f"lambda {names}, *extra, **unknown: {body}", f"<{self.name}>", "eval")
 
-    def _misuse(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> TypeError:
-        problem = "the arguments do not fit"
-        try:
-            self.signature.bind(*args, **keywords)
-        except TypeError as error:
-            problem = str(error)
-        return TypeError(f"{self.name}: {problem}. It takes {', '.join(self.signature.parameters)}")
+    def _refuse_arguments(self, unknown: dict[str, Any]) -> NoReturn:
+        problem = "too many positional arguments"
+        if unknown:
+            problem = f"got an unexpected keyword argument {min(unknown)!r}"
+        raise TypeError(f"{self.name}: {problem}. It takes {', '.join(self.signature.parameters)}")
 
     @cached_property
     def _documented(self) -> tuple[str | None, inspect.Signature]:

@@ -356,7 +356,7 @@ class TestOnTheCpu:
     async def test_nothing_compiles_after_entering(self, tmp_path, monkeypatch, family, quantize):
         kernels = set()
         monkeypatch.setattr(plan, "address_of", lambda *variant: kernels.add(variant) or 0)
-        monkeypatch.setattr(executable.Executable, "__call__", lambda *_: None)
+        monkeypatch.setattr(executable.Executable, "run", lambda *_: None)
         write_checkpoint(tmp_path, family, architectures=["ForSequenceClassification"])
         random = np.random.default_rng(0)
         calls = [[length] for length in (1, 2, 5, 9, 13, 17, 20, 33, 100, 200)] * 2

@@ -165,7 +165,7 @@ def upload(matrix: Quantized, first_row: int, blocks: Bytes) -> None:
         plan.constant(blocks, "uint8"),
         Address(0, address, DataType.UINT8),
     )
-    Executable.of(plan, None)((), current.job)
+    Executable.of(plan, None).run((), current.job)
 
 
 def download(matrix: Quantized) -> Bytes:

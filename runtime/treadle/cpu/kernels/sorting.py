@@ -22,7 +22,6 @@ from treadle.cpu.vector import (
     Pointer,
     Tile,
     gather,
-    how_many,
     lane_numbers,
     load,
     minimum,
@@ -32,6 +31,7 @@ from treadle.cpu.vector import (
     store,
     to,
     where,
+    zeros,
 )
 from treadle.engine.planning import Ref
 from treadle.engine.sorting import sorting_planners
@@ -87,17 +87,20 @@ def make_entries(
 
 
 def sort_short_rows(chunk: int, split: Split, n: int, entries: Pointer) -> None:
-    unsorted = stack("int64", _PADDED_ROW)
+    """An entry's place is the number of smaller ones."""
+    unsorted, places = stack("int64", _PADDED_ROW), stack("int64", _PADDED_ROW)
     store(unsorted + n, _HIGHEST_ENTRY)
     for row in part(split, chunk):
         target = entries + row * n
         for i in range(0, n, LANES):
             store(unsorted + i, load(target + i, n - i), n - i)
+        for i in range(0, n, LANES):
+            own, smaller = load(unsorted + i), zeros("int64")
+            for j in range(n):
+                smaller = where(own > unsorted[j], smaller + 1, smaller)
+            store(places + i, smaller)
         for i in range(n):
-            smaller = 0
-            for j in range(0, n, LANES):
-                smaller += how_many(load(unsorted + j) < unsorted[i])
-            target[smaller] = unsorted[i]
+            target[places[i]] = unsorted[i]
 
 
 @routine
