@@ -154,8 +154,12 @@ def test_ops_bind_their_arguments_as_functions_do(mock_backend):
     x, ops = mock_backend.factory.ones((2, 3)), mock_backend.ops
     assert isinstance(ops, treadle.TensorOps)
     assert ops.sum(keepdims=True, x=x, axis=np.int64(1)).tolist() == [[3], [3]]
-    for call in ops.sum, lambda: ops.sum(x, 0, axis=0), lambda: ops.sum(x, dim=0):
-        with pytest.raises(TypeError, match=r"^sum: "):
+    for call, problem in (
+        (ops.sum, "missing .* 'x'"),
+        (lambda: ops.sum(x, 0, axis=0), "multiple values for argument 'axis'"),
+        (lambda: ops.sum(x, dim=0), "unexpected keyword argument 'dim'"),
+    ):
+        with pytest.raises(TypeError, match=rf"^sum\b.*{problem}"):
             call()
 
 

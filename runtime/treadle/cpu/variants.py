@@ -32,11 +32,7 @@ def of_call(call: Call, threads: int) -> list[Variant]:
         return _with_packed(call, packed, threads)
     if not has_planner(call, kernels.LOWERINGS):
         return []
-    variants = _DryPlan(threads).of(call, kernels.LOWERINGS).variants
-    may_be_packed = call.op == "linear" and type(call.args["weight"]) is Layout
-    if may_be_packed and (packed := kernels.filters.matrix_packing(call.args["weight"])):
-        variants += _with_packed(call, packed, threads)
-    return variants
+    return _DryPlan(threads).of(call, kernels.LOWERINGS).variants
 
 
 def _with_packed(call: Call, packed: PackedLayout, threads: int) -> list[Variant]:
@@ -49,7 +45,13 @@ def _needs(family: Family, choose: Choices) -> list[Variant]:
     # The machine that builds an image seldom has as many cores as those that run it.
     threads = choose.one_of(16, 1, 2, 3, 7, 64, 251)
     call = family.call(choose)
-    return of_call(call, threads) if call else []
+    if call is None:
+        return []
+    needed = of_call(call, threads)
+    may_be_packed = call.op == "linear" and type(call.args["weight"]) is Layout
+    if may_be_packed and (packed := kernels.filters.matrix_packing(call.args["weight"])):
+        needed += _with_packed(call, packed, threads)
+    return needed
 
 
 def of_families(families: Iterable[Family], types: Types) -> Iterator[Variant]:
