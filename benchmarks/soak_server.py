@@ -50,7 +50,8 @@ async def squeeze(backend: treadle.ComputeBackend, random: np.random.Generator) 
     def fill(spared: int) -> None:
         info = backend.memory.info()
         for _ in range((info.limit - info.used - spared) // BALLAST_PIECE):
-            ballast.append(backend.factory.empty(BALLAST_PIECE, "uint8"))
+            # Untouched, it would not be resident, and a squeeze would look like a fall in memory.
+            ballast.append(backend.factory.ones(BALLAST_PIECE, "uint8"))
 
     while True:
         await anyio.sleep(random.uniform(4, 12))
