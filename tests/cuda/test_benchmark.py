@@ -84,6 +84,7 @@ def test_a_test_that_loses_the_gpu_fails_no_other(part, monkeypatch, tmp_path):
         "def test_needs_it(): assert not lost\n"
     )
     monkeypatch.setattr(part("__main__"), "MOST_WORKERS", 1)
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # This may run in a worker itself.
     command = part("__main__").pytest("-c", "pyproject.toml", str(tmp_path))
     printed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert "1 passed" in printed

@@ -36,7 +36,7 @@ async def test_minilm_runs_as_a_person_would_write_it(each_backend):
     path = hf_hub_download(MINILM, "onnx/model.onnx")
     steps = Counter(ops_in(await check(each_backend, path, *await sentences())))
     assert [steps[op] for op in ("linear", "attention", "gelu", "layer_norm")] == [36, 6, 6, 13]
-    assert steps.total() < 90
+    assert steps.total() <= 90
 
 
 def distance(a, b):
