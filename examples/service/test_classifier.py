@@ -1,4 +1,4 @@
-"""Needs only `pip install treadle pytest`: no GPU, and no conftest."""
+"""Needs only Treadle and pytest: no GPU, and no conftest."""
 
 import anyio
 import numpy as np

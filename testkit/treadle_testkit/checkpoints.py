@@ -6,6 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from treadle.core.extras import require_extra
+
+require_extra("models", __name__)
+
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file

@@ -89,7 +89,7 @@ def test_a_missing_extra_is_one_line_with_its_cure(folder, package):
     assert done.returncode == 1
     assert done.stderr.count("\n") == 1
     assert package in done.stderr
-    assert "pip install '.[models]'" in done.stderr
+    assert "extra 'models'" in done.stderr
 
 
 @pytest.mark.integration

@@ -88,7 +88,7 @@ def test_bench_refuses_a_model_s_flags_without_one():
 
 def test_a_missing_extra_is_one_line_with_the_cure(file, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
-    cure = r"needs onnx\. In a clone of Treadle, run: pip install '\.\[onnx\]'$"
+    cure = r'onnx is not installed\. Run: pip install .*"onnx>='
     for command in "inspect", "bench":
         with pytest.raises(SystemExit, match=cure):
             main([command, file])

@@ -105,5 +105,5 @@ def test_help_needs_no_extra_and_serving_says_how_to_install_it():
         for words in (["serve", "--help"], ["serve", "--port", "0"])
     )
     assert (helped.returncode, served.returncode) == (0, 1)
-    assert served.stderr.endswith("pip install '.[server]'\n")
+    assert "extra 'server'" in served.stderr
     assert served.stderr.count("\n") == 1

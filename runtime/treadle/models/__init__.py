@@ -2,6 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from treadle.core.extras import require_extra
+
+require_extra("models", __name__)
+
 from treadle.models import families, layers
 from treadle.models.checkpoint import Checkpoint, read_checkpoint, tensor_shapes
 from treadle.models.decoder import Batch, Block, Decoder, Sizes

@@ -4,6 +4,10 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Protocol
 
+from treadle.core.extras import require_extra
+
+require_extra("prometheus", __name__)
+
 from prometheus_client import registry
 from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge

@@ -10,6 +10,10 @@
 | Compute each node | `operators/`, by the rules of `contract.py` |
 """
 
+from treadle.core.extras import require_extra
+
+require_extra("onnx", __name__)
+
 from treadle.models.onnx.model import OnnxModel
 from treadle.models.onnx.signature import TensorSpec
 
