@@ -15,8 +15,7 @@ import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
-from itertools import groupby
-from os.path import commonprefix
+from itertools import groupby, takewhile
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -132,7 +131,9 @@ def _any_of(words: Iterable[str]) -> str:
     ordered = sorted(set(words))
     if not ordered:
         return _NOTHING
-    stem = commonprefix(ordered)  # noqa: RUF071, since these are words and not paths.
+    # What the first and the last share, all between them share.
+    letters = zip(ordered[0], ordered[-1], strict=False)
+    stem = "".join(first for first, _ in takewhile(lambda pair: pair[0] == pair[1], letters))
     endings = [word.removeprefix(stem) for word in ordered if word != stem]
     if not endings:
         return re.escape(stem)
