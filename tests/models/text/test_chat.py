@@ -104,6 +104,41 @@ def test_content_parts_are_kept_apart(of_bytes):
     assert rendered(of_bytes("{{ messages[0].content }}"), user(parts)) == "12\n34"
 
 
+def test_a_template_that_reads_only_parts_gets_parts(of_bytes):
+    parts = "messages[0].content | selectattr('type', 'eq', 'text') | map(attribute='text')"
+    tokenizer = of_bytes("{{ " + parts + " | join }}<|end|>")
+    assert tokenizer.encode_chat(user("Hi <|end|>")) == [*b"Hi <|end|>", END]
+
+
+def test_a_template_may_change_lists_but_not_the_callers(of_bytes):
+    tokenizer = of_bytes("{% set seen = [] %}{{ seen.append(tools.pop().name) or seen[0] }}")
+    tools = [{"name": "first"}, {"name": "<|end|>"}]
+    assert tokenizer.encode_chat(user(""), tools) == list(b"<|end|>")
+    assert len(tools) == 2
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("{{ 'f:' + f.description }} {{ 'x:' + f.parameters.properties.x.description }}", "f: x:"),
+        ("{{ 'description' in f }}", "False"),
+    ],
+)
+def test_only_a_template_that_needs_descriptions_gets_empty_ones(of_bytes, body, expected):
+    function = {"name": "f", "parameters": {"properties": {"x": {"type": "string"}, "y": True}}}
+    tokenizer = of_bytes("{% set f = tools[0].function %}" + body)
+    assert rendered(tokenizer, user(""), [{"type": "function", "function": function}]) == expected
+
+
+def test_calls_are_fitted_to_a_template_that_fails_without_tools(of_bytes):
+    tokenizer = of_bytes(
+        "{{ tools | length }}{% for m in messages %}{% for call in m.tool_calls %}"
+        "{{ ' ' + call.function.arguments }}{% endfor %}{% endfor %}"
+    )
+    chat = [{"role": "assistant", "tool_calls": [CALL]}]
+    assert rendered(tokenizer, chat, [{"name": "f"}]) == '1 {"at": "Köln"}'
+
+
 def test_null_content_and_null_keys_are_as_if_absent(of_bytes):
     tokenizer = of_bytes("[{{ messages[0].content }}]{{ 'tool_calls' in messages[0] }}")
     assert rendered(tokenizer, [{"role": "user", "content": None, "tool_calls": None}]) == "[]False"
@@ -198,7 +233,7 @@ def test_a_bad_chat_is_refused_with_its_cause(of_bytes, template, chat, words):
 
 
 @pytest.mark.parametrize(
-    ("template", "words"), [("{{ messages.clear() }}", "sandbox"), ("\n{% if %}", "line 2")]
+    ("template", "words"), [("{{ ''.__class__.mro() }}", "sandbox"), ("\n{% if %}", "line 2")]
 )
 def test_a_bad_template_is_the_models_fault(of_bytes, template, words):
     with pytest.raises(ModelError, match=words):

@@ -95,6 +95,13 @@ def test_a_byte_order_mark_and_crlf_change_nothing(from_folder):
     assert from_folder({"tokenizer.json": stored_bert().to_str(True)}, **saving).encode("a") == [5]
 
 
+def test_a_processors_template_serves_where_the_tokenizer_has_none(from_folder):
+    files = GPT2 | {"chat_template.json": {"chat_template": "a"}}
+    assert from_folder(files).encode_chat([{"role": "user"}]) == [0]
+    files["tokenizer_config.json"] = {"chat_template": " a"}
+    assert from_folder(files).encode_chat([{"role": "user"}]) == [2]
+
+
 def test_tools_get_their_own_template(from_folder):
     named = {"default": "a", "tool_use": "{{ ' a' if tools }}"}
     templates = [{"name": name, "template": text} for name, text in named.items()]

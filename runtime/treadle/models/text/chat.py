@@ -28,15 +28,22 @@ class ChatEncoder:
         if tools:
             _check_tools(tools, template)
         try:
-            given = {"messages": prepare(messages, template), "tools": tools or None}
-            values = {**variables, **given}
-            return self._controls.encode(
-                lambda chat: template.render(dict(zip(values, chat, strict=True))),
-                list(values.values()),
-                marker,
-            )
+            chat = {**variables, "messages": prepare(messages, template, bool(tools))}
+            try:
+                return self._encode(template, marker, chat | {"tools": tools or None})
+            except InvalidArgumentError:
+                if not tools:
+                    raise
+            return self._encode(template, marker, chat | {"tools": list(map(_described, tools))})
         except RecursionError:
             raise InvalidArgumentError("the messages or tools are nested too deeply") from None
+
+    def _encode(self, template: ChatTemplate, marker: Marker, chat: Mapping[str, Any]) -> list[int]:
+        def render(values: Sequence[Any]) -> str:
+            return template.render(dict(zip(chat, values, strict=True)))
+
+        # Only the values, since the marker would change the variables' names too.
+        return self._controls.encode(render, list(chat.values()), marker)
 
     def _template(self, name: str) -> tuple[ChatTemplate, Marker]:
         if name not in self._vocabulary.templates:
@@ -45,6 +52,20 @@ class ChatEncoder:
             template = ChatTemplate(self._vocabulary.templates[name], self._vocabulary.named_tokens)
             self._compiled[name] = template, Marker(self._spellings, template.words)
         return self._compiled[name]
+
+
+def _described(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """With "" for each missing description. They are optional, but some templates fail without."""
+    match tool:
+        case {"function": Mapping() as function}:
+            return {**tool, "function": _described(function)}
+        case {"parameters": {"properties": {**properties}} as parameters}:
+            filled = {
+                name: {"description": "", **schema} if isinstance(schema, Mapping) else schema
+                for name, schema in properties.items()
+            }
+            return {"description": "", **tool, "parameters": {**parameters, "properties": filled}}
+    return {"description": "", **tool}
 
 
 def _check_tools(tools: object, template: ChatTemplate) -> None:

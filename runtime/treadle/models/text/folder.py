@@ -219,7 +219,9 @@ def _templates(source: Source, settings: Settings) -> dict[str, str]:
     }
     if any(files.values()):
         return {name: template for name, template in files.items() if template}
-    template = settings.get("chat_template") or {}
+    # transformers saved a processor's template in a file of its own, which may be the only one.
+    holder = settings if settings.get("chat_template") else _object(source, "chat_template.json")
+    template = holder.get("chat_template") or {}
     if isinstance(template, list):
         return {each["name"]: each["template"] for each in template}
     return template if isinstance(template, dict) else {"default": template}

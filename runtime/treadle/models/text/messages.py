@@ -10,11 +10,13 @@ from treadle.models.text.tool_calls import fit_tool_turns, parse_calls
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 
 
-def prepare(messages: Sequence[Mapping[str, Any]], template: ChatTemplate) -> list[dict[str, Any]]:
+def prepare(
+    messages: Sequence[Mapping[str, Any]], template: ChatTemplate, has_tools: bool
+) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidArgumentError("a chat must be a list of one or more messages")
     chat = [_message(each, f"message {at}") for at, each in enumerate(messages)]
-    return fit_tool_turns(chat, template)
+    return fit_tool_turns(chat, template, has_tools)
 
 
 def _message(given: object, where: str) -> dict[str, Any]:

@@ -25,10 +25,10 @@ def parse_calls(given: object, where: str) -> list[Message]:
     return [_parsed(call, where) for call in given]
 
 
-def fit_tool_turns(chat: list[Message], template: ChatTemplate) -> list[Message]:
+def fit_tool_turns(chat: list[Message], template: ChatTemplate, has_tools: bool) -> list[Message]:
     if not any("tool_calls" in message or _is_result(message) for message in chat):
         return chat
-    return _rewritten(chat, _rewrites_for(template))
+    return _rewritten(chat, _rewrites_for(template, has_tools))
 
 
 def _parsed(call: Any, where: str) -> Message:
@@ -159,6 +159,18 @@ _TEXT_REWRITES: list[tuple[_Rewrite, ...]] = [
 
 _CITIES = "Timbuktu", "Samarkand", "Valparaiso"
 _WEATHER = "Sandstorm", "Hailstorm", "Drizzle"
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "visit",
+        "description": "Go to a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Its name."}},
+            "required": ["city"],
+        },
+    },
+}
 
 
 def _rewritten(chat: list[Message], rewrites: Iterable[_Rewrite]) -> list[Message]:
@@ -168,12 +180,15 @@ def _rewritten(chat: list[Message], rewrites: Iterable[_Rewrite]) -> list[Messag
 
 
 @lru_cache(maxsize=16)
-def _rewrites_for(template: ChatTemplate) -> tuple[_Rewrite, ...]:
+def _rewrites_for(template: ChatTemplate, has_tools: bool) -> tuple[_Rewrite, ...]:
     """The first candidate that shows the most of the trial chat's calls and results."""
+    tools = [_TRIAL_TOOL] if has_tools else None  # A template for tools may fail without any.
 
     def shown(rewrites: tuple[_Rewrite, ...]) -> int:
         try:
-            text = template.render({"messages": _rewritten(_trial_chat(), rewrites)})
+            text = template.render(
+                {"messages": _rewritten(_trial_chat(), rewrites), "tools": tools}
+            )
         except InvalidArgumentError:
             return 0
         return sum(word in text for word in (*_CITIES, *_WEATHER))
