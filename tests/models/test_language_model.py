@@ -58,6 +58,31 @@ async def test_a_greedy_reply_follows_the_logits(folder, graphs):
         assert bool(backend.calls.count("replay")) == graphs
 
 
+@pytest.mark.parametrize("most", [1, 5])
+async def test_steps_fit_the_backends_limits(llm, folder, most):
+    async def replies(model):
+        found = {}
+
+        async def ask(at):
+            found[at] = (await model.generate(words(3, at) * 7, max_tokens=6)).tokens
+
+        async with anyio.create_task_group() as tasks:
+            for at in range(6):
+                tasks.start_soon(ask, at)
+        return found
+
+    limited = MockBackend(capabilities={"max_batch_size": most, "max_sequence_length": 70})
+    async with limited, LanguageModel(limited, folder, progress=False) as small:
+        assert (small.slots, small.context) == (most, 64)
+        assert await replies(small) == await replies(llm)
+        script_reply(limited, small, "abc" * 9)
+        assert (await small.generate("abc" * 9)).text == "abc" * 9
+        assert bool(small.status().guessed_tokens) == (most > 1)
+        assert limited.status().last_error is None  # No step failed, to be tried again in halves.
+        with pytest.raises(treadle.InvalidArgumentError, match="max_sequence_length allows"):
+            await LanguageModel(limited, folder, context=65, progress=False).__aenter__()
+
+
 async def test_a_prompt_is_text_ids_or_messages(llm):
     ids = llm.tokenizer.encode("<|turn|>user\nHello</s><|turn|>assistant\n")
     prompts = HELLO, "<|turn|>user\nHello</s><|turn|>assistant\n", ids, np.array(ids)
@@ -212,6 +237,8 @@ def test_the_padding_of_a_gguf_vocabulary_counts_as_unused():
         ("a", {"stop": [""]}, "stop must be"),
         ("a", {"schema": {"const": {1}}}, "schema must be plain JSON"),
         ("a", {"schema": {"type": "strnig"}}, "strnig"),
+        ("a", {"schema": {"$ref": "#"}}, "no value fits it.*back to itself"),
+        ("a", {"schema": {"anyOf": [{"$ref": "#"}]}}, "no value fits it"),
         ("a", {"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ("a", {"schema": {"not": {"const": 1}, "x-guidance": {"lenient": True}}}, "not"),
         ("a", {"schema": {"const": "a" * 200_000}}, "the limit is 200,000"),

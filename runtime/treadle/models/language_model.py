@@ -23,6 +23,7 @@ from treadle.models.decoder import Decoder
 from treadle.models.errors import ModelError
 from treadle.models.generation.capacity import (
     Capacity,
+    StepLimits,
     cache_dtype,
     check_context,
     check_count,
@@ -94,8 +95,8 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
 
     @property
     def slots(self) -> int:
-        """How many requests run at once."""
-        return self._slots
+        """How many requests run at once. The backend's `max_batch_size` may lower it."""
+        return self._entered.capacity.slots if self._entered else self._slots
 
     def status(self) -> EngineStatus:
         return self._engine.status()
@@ -179,18 +180,26 @@ class LanguageModel(anyio.AsyncContextManagerMixin):
         return tokenizer
 
     def _capacity(self) -> Capacity:
-        context, pages = self._context or self._decoder.sizes.context, self._pages
+        limits = StepLimits.of(self.backend)
+        longest = limits.pages * PAGE_SIZE
+        if self._context is not None and self._context > longest:
+            raise InvalidArgumentError(
+                f"context is {self._context}, but this backend's max_sequence_length allows "
+                f"at most {longest} tokens"
+            )
+        context = self._context or min(self._decoder.sizes.context, longest)
+        slots, pages = min(self._slots, limits.draws), self._pages
         if pages is None:
             free = self.backend.memory.info().free // page_nbytes(self._decoder, self._cache_dtype)
-            pages = max(default_pages(context, self._slots, free), pages_for(self._context or 0))
-        return Capacity(min(context, pages * PAGE_SIZE), pages, self._slots, self._max_queued)
+            pages = max(default_pages(context, slots, free), pages_for(self._context or 0))
+        return Capacity(min(context, pages * PAGE_SIZE), pages, slots, self._max_queued, limits)
 
     def _start_runner(self, stack: ExitStack, tokenizer: Tokenizer, capacity: Capacity) -> Runner:
         runner = stack.enter_context(self._runner(tokenizer, capacity.pages))
         if self._warm:
             last_layers = range(len(self._decoder.blocks))[-2:]
             with self._runner(tokenizer, 1, last_layers) as ending:
-                warm_up(runner, ending, capacity.context)
+                warm_up(runner, ending, capacity)
         return runner
 
     def _runner(

@@ -52,9 +52,8 @@ class CallGrammar:
         for at, (name, schema) in enumerate(self._schemas.items()):
             head, tail = self._spell(before.replace("NAME", name)), self._spell(after)
             rules.append(f"call_{at}: {head} arguments_{at} {tail}")
-            rules.append(
-                f"arguments_{at}: %json {styled_schema(schema)}"
-            )  # Each has its own $defs.
+            # A rule for each schema, since each has its own $defs.
+            rules.append(f"arguments_{at}: %json {styled_schema(schema)}")
         return "\n".join(rules)
 
     def _spell(self, text: str) -> str:

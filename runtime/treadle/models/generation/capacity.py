@@ -1,6 +1,7 @@
 """How many sequences, tokens and pages an engine has room for."""
 
-from typing import NamedTuple
+import sys
+from typing import NamedTuple, Self
 
 from treadle import ComputeBackend, DataType, InvalidArgumentError
 from treadle.models.checkpoint import Checkpoint
@@ -14,6 +15,23 @@ _SHARE_OF_MEMORY = 1 / 3
 """The most that default pages take of the free memory. Steps and other models need the rest."""
 
 
+class StepLimits(NamedTuple):
+    """The largest step that a backend takes, padding included."""
+
+    draws: int = sys.maxsize
+    pages: int = sys.maxsize
+    """In one row of the block table."""
+
+    @classmethod
+    def of(cls, backend: ComputeBackend) -> Self:
+        can = backend.capabilities()
+        tokens = can.max_sequence_length or sys.maxsize
+        return cls(can.max_batch_size or sys.maxsize, max(1, tokens // PAGE_SIZE))
+
+
+NO_LIMITS = StepLimits()
+
+
 class Capacity(NamedTuple):
     context: int
     """The most tokens in a prompt and its reply together."""
@@ -22,6 +40,8 @@ class Capacity(NamedTuple):
     """How many sequences run at once."""
     max_queued: int = 1024
     """How many more may wait."""
+    limits: StepLimits = NO_LIMITS
+    """`context` and `slots` must be within them."""
 
 
 def cache_dtype(checkpoint: Checkpoint[Decoder], backend: ComputeBackend | None = None) -> DataType:

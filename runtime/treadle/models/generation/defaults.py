@@ -12,7 +12,7 @@ _GGUF_PREFIX = "general.sampling."
 
 
 class _GenerationConfig(Settings):
-    """How long to go on, and whether and how hotly to sample, are always the caller's choice."""
+    """The reply's length and the temperature are always the caller's choice."""
 
     top_k: int | None = Field(None, lt=2**31)
     top_p: float | None = Field(None, ge=0, le=1)

@@ -88,6 +88,8 @@ class Grammars:
             )
         limits = LLParserLimits(verbose_errors=False)  # Or an error would quote the reply.
         matcher = LLMatcher(self._indexed(), grammar, log_level=0, limits=limits)
+        # Some faults show only in the first mask, and should come before the request is queued.
+        matcher.compute_bitmask()
         _check(matcher)
         return Grammar(matcher, words=(self._size + 31) // 32)
 
@@ -104,6 +106,8 @@ class Grammars:
 def _check(matcher: "LLMatcher") -> None:
     if matcher.is_error():
         reason = matcher.get_error().removesuffix("<non-verbose/>").strip()
+        if reason == "NoExtensionBias":  # llguidance's name for a mask that allows no token.
+            reason = "no value fits it. Look for a $ref that leads only back to itself"
         raise InvalidArgumentError(f"generate: the schema cannot be enforced: {reason}")
 
 

@@ -41,7 +41,7 @@ class LocalEngine(Engine):
         return await self._backend.run(self._draw, shares)
 
     def _draw(self, shares: Sequence[Share]) -> Draws:
-        return self._runner.draw(pack(shares))
+        return self._runner.draw(pack(shares, self.capacity.limits))
 
     async def _work(self) -> None:
         async with background() as tasks:

@@ -22,8 +22,8 @@ class Roster:
     def __init__(self, scheduler: StepScheduler) -> None:
         self._scheduler, self._lock = scheduler, threading.Lock()
         self._clients: dict[Generation, _Client] = {}
-        self._news: deque[tuple[ReplyStream, Piece | Usage | Exception]] = deque()
-        """What the readers have yet to be told."""
+        self._pending: deque[tuple[ReplyStream, Piece | Usage | Exception]] = deque()
+        """Pieces and endings that `announce` has yet to pass to their readers."""
 
     def __len__(self) -> int:
         return len(self._clients)
@@ -55,12 +55,12 @@ class Roster:
         self.announce()
 
     def announce(self) -> None:
-        while self._news:
-            pieces, news = self._news.popleft()
-            if isinstance(news, Piece):
-                pieces.put(news)
+        while self._pending:
+            pieces, item = self._pending.popleft()
+            if isinstance(item, Piece):
+                pieces.put(item)
             else:
-                pieces.end(news)
+                pieces.end(item)
 
     def plan(self) -> list[Share]:
         with self._lock:
@@ -95,7 +95,7 @@ class Roster:
         own = [] if count is None else [each._replace(top=each.top[:count]) for each in logprobs]
         piece = writer.write(tokens, own)
         self._scheduler.advance(share, piece.tokens)
-        self._news.append((pieces, piece))
+        self._pending.append((pieces, piece))
         if piece.finish_reason is not None:
             replied = len(generation.tokens) - generation.prompt_length
             self._end(
@@ -105,4 +105,4 @@ class Roster:
     def _end(self, generation: Generation, ending: Usage | Exception) -> None:
         if client := self._clients.pop(generation, None):
             self._scheduler.remove(generation)
-            self._news.append((client.pieces, ending))
+            self._pending.append((client.pieces, ending))

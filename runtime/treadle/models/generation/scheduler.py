@@ -130,10 +130,10 @@ class StepScheduler:
         self._admit()
         shares: list[Share] = []
         while self.running and not shares:
-            wishes = self._wishes()
+            wanted = self._wanted_work()
             # The oldest go first, and may set the newest aside, which ends this loop sooner.
             for generation in self.running:
-                if generation in wishes and (share := self._share(generation, *wishes[generation])):
+                if generation in wanted and (share := self._share(generation, *wanted[generation])):
                     shares.append(share)
         self._totals["steps"] += bool(shares)
         return shares
@@ -192,11 +192,12 @@ class StepScheduler:
             generation.cached_tokens += reused
             self._totals["cached_tokens"] += reused
 
-    def _wishes(self) -> dict[Generation, tuple[int, Sequence[int]]]:
+    def _wanted_work(self) -> dict[Generation, tuple[int, Sequence[int]]]:
         """How many tokens each would compute, and what it would guess, given the pages."""
         decoding = [each for each in self.running if each.pending == 1]
         if len(decoding) == len(self.running):
-            room = GUESSING_STEP // len(decoding) - 1 if len(decoding) <= MOST_GUESSERS else 0
+            draws_each = min(GUESSING_STEP, self._capacity.limits.draws) // len(decoding)
+            room = draws_each - 1 if len(decoding) <= MOST_GUESSERS else 0
             return {each: (1, self._guesses(each, room)) for each in decoding}
         prompts = [each for each in self.running if each.pending > 1]
         for generation in prompts:  # Another may have computed the same prefix meanwhile.
@@ -216,7 +217,7 @@ class StepScheduler:
         )
 
     def _share(self, generation: Generation, count: int, guesses: Sequence[int]) -> Share | None:
-        """Find the pages for a wish. None means that the generation was itself set aside."""
+        """Find the pages for these tokens. None means that the generation was itself set aside."""
         pages, end = generation.pages, generation.computed + count
         if guesses and self._pool.free <= len(self.running):  # No guess is worth another's page.
             guesses = guesses[: pages_for(end) * PAGE_SIZE - end]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from treadle.models.generation.capacity import NO_LIMITS, StepLimits
 from treadle.models.generation.pages import pages_for
 from treadle.models.generation.reply import Logprob
 from treadle.models.generation.scheduler import GUESSING_STEP, PROMPT_CHUNK, Share
@@ -83,7 +84,7 @@ def unpack(integers: Any, shape: Shape) -> tuple[Any, Any, Any]:
     )
 
 
-def pack(shares: Sequence[Share]) -> Step:
+def pack(shares: Sequence[Share], limits: StepLimits = NO_LIMITS) -> Step:
     """It computes the grammars' masks, so call it off the event loop."""
     tokens: list[tuple[int, ...]] = []
     draws: list[tuple[int, ...]] = []
@@ -97,7 +98,7 @@ def pack(shares: Sequence[Share]) -> Step:
             draws.append((last + at, options.seed, place + at, options.top_k))
             reals.append((options.temperature, options.top_p, options.min_p))
 
-    shape = _padded_shape(shares, len(tokens), len(draws))
+    shape = _padded_shape(shares, len(tokens), len(draws), limits)
     tokens += [(0, -1, 0, 1)] * (shape.tokens - len(tokens))
     draws += [(0, 0, 0, 0)] * (shape.draws - len(draws))
     reals += [(0, 1, 0)] * (shape.draws - len(reals))
@@ -112,17 +113,18 @@ def pack(shares: Sequence[Share]) -> Step:
     return Step(shape, integers, np.array(reals, np.float32), _extras(shares, shape.draws))
 
 
-def _padded_shape(shares: Sequence[Share], tokens: int, draws: int) -> Shape:
+def _padded_shape(shares: Sequence[Share], tokens: int, draws: int, limits: StepLimits) -> Shape:
     pages = pages_for(max([share.end + len(share.guesses) for share in shares]))
     width = _NARROWEST_TABLE
     while width < pages:
         width *= 4
+    width = min(width, limits.pages)
     if len(shares) == 1 and GUESSING_STEP < tokens <= _PROMPT_SIZES[-1]:
         return Shape(_PROMPT_SIZES[bisect_left(_PROMPT_SIZES, tokens)], draws, 1, width)
     if tokens > draws or tokens > GRAPH_SIZES[-1]:
         return Shape(tokens, draws, len(shares), width)
     sizes = _LONE_SIZES if len(shares) == 1 else GRAPH_SIZES
-    size = sizes[bisect_left(sizes, tokens)]
+    size = min(sizes[bisect_left(sizes, tokens)], limits.draws)
     return Shape(size, size, 1 if len(shares) == 1 else size, width)
 
 
