@@ -4,10 +4,10 @@ Names load on first use, because pytest imports this package for its plugin in e
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from treadle_testkit.backend import MockBackend, StandIn
+    from treadle_testkit.backend import MockBackend, MockDevice, StandIn
     from treadle_testkit.calls import CallLog, CallRecord
     from treadle_testkit.checkpoints import write_checkpoint
     from treadle_testkit.gpus import GPUS
@@ -22,6 +22,7 @@ __all__ = [
     "CallRecord",
     "Gate",
     "MockBackend",
+    "MockDevice",
     "MockTensor",
     "MockTensorFactory",
     "Script",
@@ -35,11 +36,12 @@ __all__ = [
 
 _PARTS = "calls", "gpus", "helpers", "script", "tensor", "backend", "checkpoints", "replies"
 
+if not TYPE_CHECKING:  # Or a type checker would take any misspelt name for one of type Any.
 
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        for part in _PARTS:
-            module = import_module(f"{__name__}.{part}")
-            if hasattr(module, name):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    def __getattr__(name):
+        if name in __all__:
+            for part in _PARTS:
+                module = import_module(f"{__name__}.{part}")
+                if hasattr(module, name):
+                    return getattr(module, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

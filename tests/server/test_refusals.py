@@ -78,7 +78,7 @@ BAD = [
     (400, "does not rerank", *to("rerank", model="org/embedder", query="a", documents=["b"])),
     (404, "'gpt-4' is not served", *chat(model="gpt-4")),
     (404, "is not served", *to("embeddings", model="other", input="a")),
-    (404, "Not Found", "/v1/nothing", "{}"),
+    (404, "no route '/v1/responses'. Use /v1/chat/completions", "/v1/responses", "{}"),
     (405, "Not Allowed", "/v1/models", "{}"),
     # Limits
     (413, "4,194,304 bytes", *saying("x" * (4 << 20))),

@@ -86,10 +86,10 @@ async def _time_products(backend: ComputeBackend) -> None:
             names = [str(copy) for copy in range(max(1, room // blocks.nbytes))]
             for name in names:
                 backend.weights.put_quantized(name, blocks, qtype, (_SIZE, _SIZE))
-            line = f"{qtype:6}{blocks.nbytes / await _seconds(backend, 1, names) / 1e9:9.1f} GB/s"
+            bytes_per_second = blocks.nbytes / await _seconds(backend, 1, names)
+            line = f"{qtype:6}{bytes_per_second / 1e9:9.1f} GB/s"
             for rows, used in (8, names), (512, names[:2]):
-                line += (
-                    f"{2 * rows * _SIZE**2 / await _seconds(backend, rows, used) / 1e9:8.0f} GOP/s"
-                )
+                ops_per_second = 2 * rows * _SIZE**2 / await _seconds(backend, rows, used)
+                line += f"{ops_per_second / 1e9:8.0f} GOP/s"
             print(line, flush=True)
             backend.weights.clear()

@@ -34,9 +34,8 @@ def _describe(can: BackendCapabilities) -> dict[str, object]:
 async def run(options: argparse.Namespace) -> None:
     results = await registry.probe()
     if options.json:
-        print(
-            json.dumps({name: r.model_dump(mode="json") for name, r in results.items()}, indent=2)
-        )
+        plain = {name: result.model_dump(mode="json") for name, result in results.items()}
+        print(json.dumps(plain, indent=2))
         return
     for name, result in results.items():
         if result.capabilities is None:

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantize", metavar="TYPE", help="as if loaded with this, such as q8_0")
 
 
+def _brief(value: object) -> str:
+    text = _BRIEF.repr(value)
+    return f"{text} ({len(value):,} values)" if isinstance(value, list) else text
+
+
 def _inspect_onnx(options: argparse.Namespace) -> None:
     require_extra("onnx")
     from treadle.models.onnx.summary import summarize
@@ -44,14 +49,7 @@ async def run(options: argparse.Namespace) -> None:
         return
     model = inspect(options.file, quantize=options.quantize)
     if model.metadata:
-        print_table(
-            (
-                key,
-                _BRIEF.repr(value)
-                + (f" ({len(value):,} values)" if isinstance(value, list) else ""),
-            )
-            for key, value in model.metadata.items()
-        )
+        print_table((key, _brief(value)) for key, value in model.metadata.items())
         print()
     tensors = (
         (name, list(tensor.shape), tensor.file_type, tensor.loads_as, readable(tensor.memory))

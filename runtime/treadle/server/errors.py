@@ -18,6 +18,7 @@ _CODES = {
     429: "rate_limit_exceeded",
     503: "service_unavailable",
 }
+_ROUTES = "Use /v1/chat/completions, /v1/completions, /v1/embeddings, /v1/rerank or /v1/models"
 
 
 class Refusal(HTTPException):
@@ -53,6 +54,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 async def _answer(request: Request, error: Exception) -> Response:
+    if type(error) is HTTPException and error.status_code == 404:  # The router's, with no cause.
+        error = Refusal(404, f"there is no route {request.url.path[:200]!r}. {_ROUTES}")
     status, body = describe(error)
     response = json_response(body, status)
     if isinstance(error, HTTPException):

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import anyio
@@ -75,14 +76,11 @@ class Answer:
         return json_response(envelope | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, events: Events, envelope: dict[str, Any]) -> None:
-        async def stream_choice(at: int) -> None:
-            async def send(chunks: Iterator[dict[str, Any]]) -> None:
-                for chunk in chunks:
-                    await events.send(envelope | {"choices": [{"index": at, **chunk}]})
+        async def send(at: int, chunks: Iterator[dict[str, Any]]) -> None:
+            for chunk in chunks:
+                await events.send(envelope | {"choices": [{"index": at, **chunk}]})
 
-            await self._run(at, send)
-
-        await self._for_each_choice(stream_choice)
+        await self._for_each_choice(lambda at: self._run(at, partial(send, at)))
         if self._request.stream_options.include_usage:
             await events.send(envelope | {"choices": [], "usage": self._usage()})
 

@@ -26,7 +26,7 @@ _COUNTERS = {
     "generated_tokens": ("treadle_generated_tokens", "Tokens in replies."),
     "guessed_tokens": ("treadle_guessed_tokens", "Tokens that speculation guessed."),
     "accepted_tokens": ("treadle_accepted_tokens", "Guesses that were right."),
-    "set_aside": ("treadle_set_aside", "Times that a reply gave up its pages."),
+    "set_aside": ("treadle_set_aside", "Times that a reply was preempted for its pages."),
 }
 """Both go by the fields of a language model's status."""
 

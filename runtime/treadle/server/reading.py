@@ -20,7 +20,7 @@ _LONGEST_NAME = 100
 
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
-    # A web page can post other types to a server on loopback, with no leave from that server.
+    # A web page can post other types to a server on loopback, without asking that server first.
     media_type = request.headers.get("content-type", "").partition(";")[0]
     if media_type.strip().lower() != "application/json":
         raise Refusal(400, "send the body as JSON, with the header Content-Type: application/json")

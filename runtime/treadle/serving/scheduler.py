@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 import anyio
 
@@ -30,6 +30,7 @@ from treadle_interfaces import (
 )
 
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _log = logging.getLogger("treadle.serving")
 
@@ -85,9 +86,9 @@ class Scheduler:
 
     async def run(
         self,
-        fn: Callable[..., T],
+        fn: Callable[[ComputeBackend, *Args], T],
         /,
-        *args: Any,
+        *args: *Args,
         requirements: BackendRequirements | None = None,
         weights: Iterable[str] = (),
         priority: int = 0,
@@ -114,7 +115,7 @@ class Scheduler:
         self._jobs.add(job)
         try:
             with job.scope:
-                result: T = await self._see_through(job, fn, args, retries)
+                result: T = await self._run_with_retries(job, fn, args, retries)
                 return result
             raise JobCancelledError("run: the scheduler was shut down before the job finished")
         except Exception as error:
@@ -132,7 +133,7 @@ class Scheduler:
         backend = worker.backend if isinstance(worker, LocalWorker) and not others else None
         return isinstance(backend, Backend) and backend.is_running(request)
 
-    async def _see_through(
+    async def _run_with_retries(
         self, job: _Job, fn: Callable[..., Any], args: tuple[Any, ...], retries: int
     ) -> Any:
         while True:
