@@ -65,6 +65,12 @@ def test_the_service_example_passes_as_it_is(pytester, run):
     assert result.parseoutcomes()["passed"] >= 18
 
 
+@pytest.mark.integration
+def test_the_failover_example_passes_as_it_is(pytester, run):
+    shutil.copytree(EXAMPLES / "failover", pytester.path, dirs_exist_ok=True)
+    run().assert_outcomes(passed=3)
+
+
 @pytest.mark.parametrize("mode", ["strict", "auto"])
 def test_fixtures_suit_pytest_asyncio(pytester, run, mode):
     pytester.makepyfile("""
