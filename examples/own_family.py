@@ -1,4 +1,4 @@
-"""A family of your own: OLMo, which has norms without weights, and may clip q, k and v.
+"""A family written as its differences from Llama: OLMo has norms without weights, and may clip.
 
 python examples/own_family.py allenai/OLMo-1B-hf "The capital of France is"
 """
@@ -10,9 +10,10 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 import treadle
-from treadle import KVCache, TensorLike, models
-from treadle.models import Batch, Tensors
-from treadle.models.layers import Linear
+from treadle import models
+from treadle.models import QKV, Biases, Tensors
+from treadle.models.families import llama
+from treadle.models.layers import Layer
 
 
 class OlmoSettings(models.RotarySettings):
@@ -22,71 +23,23 @@ class OlmoSettings(models.RotarySettings):
     attention_bias: bool = False
     clip_qkv: PositiveFloat | None = None
 
-
-class Norm(models.Module):
-    def __init__(self, tensors: Tensors, width: int) -> None:
-        super().__init__(tensors)
-        self.ones = tensors.derive("ones", lambda: np.ones(width, np.float32))
-
-    def __call__(self, x: TensorLike) -> TensorLike:
-        return self.ops.layer_norm(x, self.ones.value, eps=1e-5)
+    @property
+    def biases(self) -> Biases:
+        return Biases(qkv=self.attention_bias, out=self.attention_bias)
 
 
-class ClippedLinear(Linear):
-    def __init__(self, tensors: Tensors, outputs: int, settings: OlmoSettings) -> None:
-        super().__init__(tensors, settings.hidden_size, outputs, settings.attention_bias)
-        self.limit = settings.clip_qkv
+class Olmo(llama.Llama):
+    settings: OlmoSettings
 
-    def __call__(self, x: TensorLike) -> TensorLike:
-        y = super().__call__(x)
-        return y if self.limit is None else self.ops.clip(y, -self.limit, self.limit)
+    def make_norm(self, tensors: Tensors, width: int | None = None) -> Layer:
+        ones = tensors.derive("ones", lambda: np.ones(self.settings.hidden_size, np.float32))
+        return lambda x: self.ops.layer_norm(x, ones.value, eps=1e-5)
 
-
-class OlmoBlock:
-    def __init__(self, model: "Olmo", tensors: Tensors, settings: OlmoSettings) -> None:
-        width, head_dim, bias = settings.hidden_size, settings.head_width, settings.attention_bias
-        queries, keys = settings.num_attention_heads * head_dim, settings.kv_heads * head_dim
-        qkv = [
-            ClippedLinear(tensors.at(f"self_attn.{name}_proj"), outputs, settings)
-            for name, outputs in (("q", queries), ("k", keys), ("v", keys))
-        ]
-        out = Linear(tensors.at("self_attn.o_proj"), queries, width, bias)
-        self.norm = model.norm
-        self.attention = models.Attention(tensors, qkv, out, head_dim, rotary=model.rotary)
-        self.mlp = models.GatedMLP(
-            tensors.at("mlp"), width, settings.intermediate_size, settings.hidden_act
-        )
-
-    def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
-        return x + self.attention(self.norm(x), batch, cache)
-
-    def feed_forward(self, x: TensorLike) -> TensorLike:
-        return x + self.mlp(self.norm(x))
-
-
-class Olmo(models.Decoder):
-    def __init__(self, tensors: Tensors, settings: OlmoSettings) -> None:
-        super().__init__(tensors)
-        vocabulary, width, head_dim = settings.vocab_size, settings.hidden_size, settings.head_width
-        self.embedding, self.head = models.embedding_and_head(
-            tensors, "model.embed_tokens", vocabulary, width, settings.tie_word_embeddings
-        )
-        self.norm = Norm(tensors, width)
-        self.rotary = models.Rotary(tensors, settings.rope, head_dim)
-        self.blocks = [
-            OlmoBlock(self, tensors.at(f"model.layers.{layer}"), settings)
-            for layer in range(settings.num_hidden_layers)
-        ]
-        context, rescaled_after = settings.rope.context, self.rotary.rescaled_after
-        self.sizes = models.Sizes(
-            vocabulary, context, width, settings.kv_heads, head_dim, rescaled_after
-        )
-
-    def embed(self, batch: Batch) -> TensorLike:
-        return self.embedding(batch.ids)
-
-    def logits(self, x: TensorLike) -> TensorLike:
-        return self.head(self.norm(x))
+    def make_qkv(self, tensors: Tensors) -> QKV:
+        qkv, limit = super().make_qkv(tensors), self.settings.clip_qkv
+        if limit is None:
+            return qkv
+        return lambda x: [self.ops.clip(each, -limit, limit) for each in qkv(x)]
 
 
 TINY = {

@@ -9,8 +9,18 @@ require_extra("models", __name__)
 from treadle.models import families, layers
 from treadle.models.checkpoint import Checkpoint, read_checkpoint, tensor_shapes
 from treadle.models.decoder import Batch, Block, Decoder, Sizes
-from treadle.models.decoder_layers import Attention, GatedMLP, MixtureOfExperts, embedding_and_head
-from treadle.models.decoder_settings import DecoderSettings, RotarySettings
+from treadle.models.decoder_layers import (
+    QKV,
+    Attention,
+    GatedMLP,
+    MixtureOfExperts,
+    ParallelBlock,
+    Projections,
+    SequentialBlock,
+    embedding_and_head,
+    split_linear,
+)
+from treadle.models.decoder_settings import Biases, DecoderSettings, RotarySettings
 from treadle.models.encoding.encoder import Encoder
 from treadle.models.encoding.network import EncoderNetwork, EncoderSettings
 from treadle.models.encoding.packing import Packed, Tokens
@@ -30,7 +40,7 @@ from treadle.models.generation import (
 from treadle.models.language_model import LanguageModel
 from treadle.models.requirements import requirements
 from treadle.models.rope import Rotary
-from treadle.models.settings import Settings
+from treadle.models.settings import LayerCount, Settings
 from treadle.models.source import Source, locate
 from treadle.models.tensors import Module, Parameter, Tensors
 from treadle.models.text import Tokenizer
@@ -39,8 +49,10 @@ if TYPE_CHECKING:
     from treadle.models.onnx import OnnxModel as OnnxModel
 
 __all__ = [
+    "QKV",
     "Attention",
     "Batch",
+    "Biases",
     "Block",
     "Checkpoint",
     "Decoder",
@@ -53,18 +65,22 @@ __all__ = [
     "GatedMLP",
     "GenerationOptions",
     "LanguageModel",
+    "LayerCount",
     "Logprob",
     "MixtureOfExperts",
     "ModelError",
     "Module",
     "Packed",
+    "ParallelBlock",
     "Parameter",
     "Piece",
+    "Projections",
     "Prompt",
     "Reply",
     "ReplyStream",
     "Rotary",
     "RotarySettings",
+    "SequentialBlock",
     "Settings",
     "Sizes",
     "Source",
@@ -80,6 +96,7 @@ __all__ = [
     "read_checkpoint",
     "register",
     "requirements",
+    "split_linear",
     "tensor_shapes",
 ]
 

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from os import PathLike
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from treadle import (
     ComputeBackend,
@@ -65,10 +65,8 @@ class Checkpoint(Generic[Network]):
         try:
             self.weights: ModelInfo = source.inspect().planned(self.recipes)
             """What loading will store."""
-        except (
-            ShapeError,
-            DTypeError,
-        ) as error:  # Scales that do not fit, or experts of several types.
+        except (ShapeError, DTypeError) as error:
+            # Scales that do not fit, or experts of several types.
             raise ModelError(f"{source.name}: {error}") from None
 
     def _as_asked(self, name: str, recipe: Recipe) -> Recipe:
@@ -161,7 +159,7 @@ def read_checkpoint(
 
     `overrides` replace keys of its `config.json`.
     """
-    source = source if isinstance(source, Source) else locate(source)
+    source = locate(source)
     if source.is_gguf:
         from treadle.models.gguf_settings import translate  # Its classes take a while to define.
 
@@ -181,11 +179,9 @@ def read_checkpoint(
             f"{source.name} is a {family.model_type} model, which is not a {kind.__name__}"
         )
     config = {**config, **(overrides or {})}
-    settings = family.settings.parse(config, where)
-    network: Callable[..., Network] = family.network
     return Checkpoint(
         source,
-        lambda tensors: network(tensors, settings),
+        cast(Callable[[Tensors], Network], family.builder(config, where)),
         config=config,
         rename=rename,
         layout=layout,
@@ -198,6 +194,6 @@ def tensor_shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """The tensors that a checkpoint with this `config.json` must hold."""
     family = find_family(config.get("model_type"), "config")
     manifest = Manifest(available=())
-    network: Callable[..., Module] = family.network
-    network(Tensors(manifest), family.settings.parse(config, "config"))
+    build = family.builder(config, "config")
+    build(Tensors(manifest))
     return manifest.shapes

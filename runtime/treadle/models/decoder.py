@@ -1,10 +1,10 @@
 """What a family that generates text gives the engine."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from treadle import KVCache, TensorLike
+from treadle.models.layers import Layer
 from treadle.models.tensors import Module
 
 
@@ -23,36 +23,44 @@ class Batch(NamedTuple):
 
 
 class Sizes(NamedTuple):
+    """`RotarySettings.sizes` fills them in."""
+
     vocabulary: int
     context: int
     """The most tokens that a sequence may have."""
     width: int
     kv_heads: int
     head_dim: int
-    rescaled_after: int | None = None
+    rescaled_after: int | None
     """A sequence that grows past this length needs its cache computed again, as with LongRoPE."""
 
 
 class Block(Protocol):
-    """One layer. Each half takes the residual stream, `[tokens, width]`, and returns it."""
+    """One layer. Each half takes the residual stream, `[tokens, width]`, and returns it.
+
+    They are apart so that the last `feed_forward` can skip the tokens that need no logits.
+    """
 
     def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike: ...
     def feed_forward(self, x: TensorLike) -> TensorLike: ...
 
 
-class Decoder(Module, ABC):
-    """A family's constructor sets `sizes` and `blocks`."""
+class Decoder(Module):
+    """A family's constructor sets these attributes."""
 
     sizes: Sizes
+    embedding: Layer
     blocks: Sequence[Block]
+    norm: Layer
+    head: Layer
 
-    @abstractmethod
     def embed(self, batch: Batch) -> TensorLike:
         """The residual stream before the first block."""
+        return self.embedding(batch.ids)
 
-    @abstractmethod
     def logits(self, x: TensorLike) -> TensorLike:
         """From the residual stream after the last block."""
+        return self.head(self.norm(x))
 
     def forward(self, batch: Batch, caches: Sequence[KVCache]) -> TensorLike:
         """Add the batch to the caches, and give the logits of the tokens that want them."""

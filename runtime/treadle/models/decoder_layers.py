@@ -1,16 +1,28 @@
 """The layers that decoders share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
 from treadle import KVCache, TensorLike
 from treadle.models.decoder import Batch
-from treadle.models.layers import Activation, Embedding, Linear, activate
+from treadle.models.layers import Activation, Embedding, Layer, Linear, activate
 from treadle.models.rope import Rotary
 from treadle.models.tensors import Module, Parameter, Tensors
 
-Layer: TypeAlias = Callable[[TensorLike], TensorLike]
+QKV: TypeAlias = Callable[[TensorLike], Sequence[TensorLike]]
+"""Gives queries, keys and values, as `[tokens, heads, head_dim]` or with the last two as one."""
+
+
+class Projections:
+    """Several layers that take the same input, such as those of q, k and v."""
+
+    def __init__(self, *layers: Layer) -> None:
+        self.layers = layers
+
+    def __call__(self, x: TensorLike) -> list[TensorLike]:
+        return [layer(x) for layer in self.layers]
 
 
 def split_linear(
@@ -48,7 +60,7 @@ class Attention(Module):
     def __init__(
         self,
         tensors: Tensors,
-        qkv: Sequence[Layer],
+        qkv: QKV,
         out: Layer,
         head_dim: int,
         *,
@@ -65,7 +77,7 @@ class Attention(Module):
             self.scale *= rotary.score_scale
 
     def __call__(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
-        q, k, v = (project(x).reshape((len(x), -1, self.head_dim)) for project in self.qkv)
+        q, k, v = (each.reshape((len(x), -1, self.head_dim)) for each in self.qkv(x))
         if self.norms is not None:
             q, k = self.norms[0](q), self.norms[1](k)
         if self.rotary is not None:
@@ -74,6 +86,32 @@ class Attention(Module):
         self.ops.write_kv(cache, k, v, *places)
         heads = self.ops.paged_attention(q, cache, *places, self.scale, window=self.window)
         return self.out(heads.reshape((len(x), -1)))
+
+
+@dataclass
+class SequentialBlock:
+    """Attention and then an MLP, each with a norm before it, as in Llama."""
+
+    attention_norm: Layer
+    attention: Attention
+    mlp_norm: Layer
+    mlp: Layer
+
+    def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
+        return x + self.attention(self.attention_norm(x), batch, cache)
+
+    def feed_forward(self, x: TensorLike) -> TensorLike:
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class ParallelBlock(SequentialBlock):
+    """Attention and the MLP both read the block's input, as in GPT-NeoX."""
+
+    def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
+        return super().attend(x, batch, cache) + self.mlp(self.mlp_norm(x))
+
+    def feed_forward(self, x: TensorLike) -> TensorLike:
+        return x
 
 
 class GatedMLP(Module):

@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlia
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
+from treadle.models.decoder import Sizes
 from treadle.models.layers import Activation
 from treadle.models.rope import ROPE_TYPES, Rope, parse_rope
-from treadle.models.settings import Settings, Size
+from treadle.models.settings import LayerCount, Settings, Size, require_multiple
 
-LayerCount: TypeAlias = Annotated[int, Field(gt=0, le=512)]
 ExpertCount: TypeAlias = Annotated[int, Field(ge=0, le=1024)]
 HeadDim: TypeAlias = Annotated[int, Field(gt=0, le=4096)]
 LayerType: TypeAlias = Literal["full_attention", "sliding_attention"]
@@ -65,6 +65,7 @@ class RotarySettings(DecoderSettings):
 
     rope_types: ClassVar[Mapping[str, type[Rope]]] = ROPE_TYPES
     has_partial_rope: ClassVar[bool] = False
+    """Whether `partial_rotary_factor` may be less than 1."""
 
     @property
     def kv_heads(self) -> int:
@@ -73,6 +74,17 @@ class RotarySettings(DecoderSettings):
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(
+            vocabulary=self.vocab_size,
+            context=self.rope.context,
+            width=self.hidden_size,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_width,
+            rescaled_after=self.rope.rescaled_after,
+        )
 
     @property
     def biases(self) -> Biases:
@@ -159,15 +171,3 @@ class WindowSettings(RotarySettings):
                 "or use_sliding_window is false"
             )
         return self
-
-
-def require_multiple(settings: Settings, key: str, of: str) -> None:
-    value, divisor = getattr(settings, key), getattr(settings, of)
-    if value % divisor:
-        raise ValueError(f"{key} = {value} must be a multiple of {of} = {divisor}")
-
-
-def require_at_most(settings: Settings, key: str, limit: str) -> None:
-    value, most = getattr(settings, key), getattr(settings, limit)
-    if value > most:
-        raise ValueError(f"{key} = {value} must not exceed {limit} = {most}")

@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlia
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from treadle.models import gguf_names
-from treadle.models.decoder_settings import ExpertCount, HeadDim, LayerCount
+from treadle.models.decoder_settings import ExpertCount, HeadDim
 from treadle.models.errors import ModelError
 from treadle.models.rope import yarn_gain
-from treadle.models.settings import Settings, Size
+from treadle.models.settings import LayerCount, Settings, Size
 from treadle.models.tensors import Layout
 from treadle.weights import ModelInfo
 
@@ -256,7 +256,7 @@ class _Gemma3(_Rotary):
         return {"sliding_window": self.window, "layer_types": types}
 
 
-_ARCHITECTURES: Mapping[str, type[_Metadata]] = {
+ARCHITECTURES: Mapping[str, type[_Metadata]] = {
     "gemma3": _Gemma3,
     "gpt2": _GPT2,
     "granite": _Granite,
@@ -277,18 +277,18 @@ class Translation(NamedTuple):
 def translate(info: ModelInfo, where: str) -> Translation:
     """Refuses, by name, any key that could change the result and is not understood."""
     architecture = info.metadata.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in _ARCHITECTURES:
+    if not isinstance(architecture, str) or architecture not in ARCHITECTURES:
         raise ModelError(
             f"{where}: general.architecture {architecture!r:.80} cannot be run from GGUF. "
-            f"These can: {', '.join(_ARCHITECTURES)}"
+            f"These can: {', '.join(ARCHITECTURES)}"
         )
-    kind, prefix = _ARCHITECTURES[architecture], f"{architecture}."
+    kind, prefix = ARCHITECTURES[architecture], f"{architecture}."
     own = {
         key.removeprefix(prefix): value
         for key, value in info.metadata.items()
         if key.startswith(prefix)
     }
-    known = {field.alias or name for name, field in kind.model_fields.items()}
+    known = kind.declared_keys()
     unknown = [prefix + key for key in own if key not in known and not _INERT.fullmatch(key)]
     # These mark a LoRA adapter, and weights that expect their inputs to be rotated.
     unknown += [key for key in info.metadata if key.startswith(("adapter.", "prism.hadamard."))]

@@ -1,9 +1,12 @@
 """The layers that every kind of network shares."""
 
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from treadle import DataType, TensorLike, TensorOps
 from treadle.models.tensors import Module, Parameter, Tensors
+
+Layer: TypeAlias = Callable[[TensorLike], TensorLike]
 
 Activation: TypeAlias = Literal[
     "silu", "swish", "relu", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"
@@ -78,10 +81,21 @@ class RMSNorm(Module):
 
 
 class LayerNorm(Module):
-    def __init__(self, tensors: Tensors, width: int, eps: float) -> None:
+    def __init__(self, tensors: Tensors, width: int, eps: float, bias: bool = True) -> None:
         super().__init__(tensors)
-        self.weight, self.bias = tensors.take("weight", (width,)), tensors.take("bias", (width,))
-        self.eps = eps
+        self.weight, self.eps = tensors.take("weight", (width,)), eps
+        self.bias = tensors.take("bias", (width,)) if bias else None
 
     def __call__(self, x: TensorLike) -> TensorLike:
-        return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)
+        return self.ops.layer_norm(x, self.weight.value, _value(self.bias), self.eps)
+
+
+class MLP:
+    """`down(activation(up(x)))`."""
+
+    def __init__(self, up: Linear, activation: Activation, down: Linear) -> None:
+        self.up, self.down = up, down
+        self.activation: Activation = activation
+
+    def __call__(self, x: TensorLike) -> TensorLike:
+        return self.down(activate(self.up.ops, self.activation, self.up(x)))

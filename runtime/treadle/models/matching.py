@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from treadle import DataType
-from treadle.models.errors import ModelError
+from treadle.models.errors import MOST_LISTED, ModelError, listed
 from treadle.models.tensors import Manifest
 from treadle.weights import Recipe, TensorInfo
-
-_MOST_NAMED = 6
 
 
 def spellings(names: Iterable[str], rename: Callable[[str], str], where: str) -> dict[str, str]:
@@ -27,8 +25,10 @@ def match(
     """The recipe of each request, in the file's own names."""
     wanted = manifest.shapes
     if missing := [name for name in wanted if name not in spelled]:
-        missing[:_MOST_NAMED] = map(manifest.layout.spell, missing[:_MOST_NAMED])
-        raise ModelError(f"{where}: its settings call for {listed(missing)}, which it lacks")
+        missing[:MOST_LISTED] = map(manifest.layout.spell, missing[:MOST_LISTED])
+        raise ModelError(
+            f"{where}: its settings call for {listed('tensor', missing)}, which it lacks"
+        )
     for name, shape in wanted.items():
         _check(spelled[name], stored[spelled[name]], shape, where)
     recipes = {}
@@ -50,7 +50,7 @@ def refuse_leftovers(
     ]
     if leftovers:
         raise ModelError(
-            f"{where}: it holds {listed(leftovers)}, which its settings give no use. "
+            f"{where}: it holds {listed('tensor', leftovers)}, which its settings give no use. "
             "Running without a tensor could give wrong answers"
         )
 
@@ -62,9 +62,3 @@ def _check(name: str, tensor: TensorInfo, shape: tuple[int, ...], where: str) ->
         )
     if isinstance(tensor.loads_as, DataType) and not tensor.loads_as.is_float:
         raise ModelError(f"{where}: tensor {name!r} has type {tensor.file_type}, not a float type")
-
-
-def listed(names: list[str]) -> str:
-    shown = ", ".join(map(repr, names[:_MOST_NAMED]))
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return f"tensor{'s' if len(names) > 1 else ''} {shown}{more}"

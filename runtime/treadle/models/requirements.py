@@ -1,5 +1,6 @@
 """What a backend must offer to run a model, from the model's headers alone."""
 
+from collections.abc import Collection
 from os import PathLike
 
 from treadle import BackendRequirements, DataType, DTypeLike, QuantLike, QuantType
@@ -36,7 +37,7 @@ async def requirements(
     def read() -> BackendRequirements:
         if not isinstance(source, Source) and names_onnx(source):
             return _for_onnx(source, quantize, dtype)
-        found = source if isinstance(source, Source) else locate(source)
+        found = locate(source)
         if is_encoder(found):
             return _for_encoder(Pipeline(found, quantize, dtype))
         return _for_decoder(
@@ -55,23 +56,25 @@ def _for_decoder(checkpoint: Checkpoint[Decoder], context: int | None) -> Backen
     cached_as = cache_dtype(checkpoint)
     cache = pages_for(tokens) * page_nbytes(decoder, cached_as)
     step = min(tokens, PROMPT_CHUNK) * decoder.sizes.width * _WORKING_ROWS * 4
-    types = {tensor.loads_as for tensor in checkpoint.weights.tensors.values()} | {cached_as}
-    return BackendRequirements(
-        dtypes=[each for each in types if isinstance(each, DataType)],
-        quant_types=[each for each in types if isinstance(each, QuantType)],
-        features=["paged_attention"],
-        memory=checkpoint.weights.memory + cache + step,
-    )
+    types = [cached_as, *(tensor.loads_as for tensor in checkpoint.weights.tensors.values())]
+    return _needing(types, checkpoint.weights.memory + cache + step, ["paged_attention"])
 
 
 def _for_encoder(pipeline: Pipeline) -> BackendRequirements:
     weights = [checkpoint.weights for checkpoint in pipeline.checkpoints]
     step = (PASS_TOKENS + pipeline.max_length) * pipeline.network.width * _WORKING_ROWS * 4
-    types = {tensor.loads_as for each in weights for tensor in each.tensors.values()}
+    types = [tensor.loads_as for each in weights for tensor in each.tensors.values()]
+    return _needing([DataType.FLOAT32, *types], sum(each.memory for each in weights) + step)
+
+
+def _needing(
+    types: Collection[object], memory: int, features: Collection[str] = ()
+) -> BackendRequirements:
     return BackendRequirements(
-        dtypes=[DataType.FLOAT32, *(each for each in types if isinstance(each, DataType))],
-        quant_types=[each for each in types if isinstance(each, QuantType)],
-        memory=sum(each.memory for each in weights) + step,
+        dtypes=[each for each in set(types) if isinstance(each, DataType)],
+        quant_types=[each for each in set(types) if isinstance(each, QuantType)],
+        features=features,
+        memory=memory,
     )
 
 

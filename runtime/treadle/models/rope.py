@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Self, TypeAlias
 
 import numpy as np
@@ -49,6 +50,11 @@ class Rope(Settings):
     @property
     def context(self) -> int:
         return self.max_position_embeddings
+
+    @property
+    def rescaled_after(self) -> int | None:
+        """The length of sequence past which the frequencies change, if they do."""
+        return None
 
 
 class LinearRope(Rope):
@@ -158,6 +164,10 @@ class LongRope(_AmplifiedRope):
         growth = math.log(max(self.stretch, 1), self.original_max_position_embeddings)
         return self.attention_factor or math.sqrt(1 + growth)
 
+    @property
+    def rescaled_after(self) -> int:
+        return self.original_max_position_embeddings
+
 
 ROPE_TYPES: Mapping[str, type[Rope]] = {
     "default": Rope,
@@ -169,9 +179,7 @@ ROPE_TYPES: Mapping[str, type[Rope]] = {
 }
 
 
-def parse_rope(
-    stated: Mapping[str, Any], key: str, types: Mapping[str, type[Rope]] = ROPE_TYPES
-) -> Rope:
+def parse_rope(stated: Mapping[str, Any], key: str, types: Mapping[str, type[Rope]]) -> Rope:
     """`key` names the setting in an error."""
     rope_type = stated.get("rope_type", stated.get("type", "default"))
     if not isinstance(rope_type, str) or rope_type not in types:
@@ -182,14 +190,19 @@ def parse_rope(
 
 
 class Rotary(Module):
-    """Turns queries and keys by their positions. Layers with the same rope share one."""
+    """Turns queries and keys by their positions. Layers with the same rope share one.
 
-    def __init__(self, tensors: Tensors, rope: Rope, head_dim: int) -> None:
+    A pair is features i and i + dim / 2, as in Llama, or if `interleaved` 2i and 2i + 1.
+    """
+
+    def __init__(
+        self, tensors: Tensors, rope: Rope, head_dim: int, interleaved: bool = False
+    ) -> None:
         super().__init__(tensors)
         self.dim = dim = rope.rotated(head_dim)
-        self.rescaled_after: int | None = None
+        self.interleaved = interleaved or tensors.layout.interleaves_rope
+        self.rescaled_after = rope.rescaled_after
         if isinstance(rope, LongRope):
-            self.rescaled_after = rope.original_max_position_embeddings
             self._short = self._table("short", rope.frequencies(dim), is_optional=False)
             self._long = self._table("long", rope.long_frequencies(dim), is_optional=False)
         else:
@@ -230,11 +243,10 @@ class Rotary(Module):
     def _turn(
         self, q: TensorLike, k: TensorLike, positions: TensorLike, table: Parameter
     ) -> tuple[TensorLike, TensorLike]:
-        interleaved = self.tensors.layout.interleaves_rope
-        q, k = (
-            self.ops.rope(
-                x, positions, interleaved=interleaved, frequencies=table.value, rotary_dim=self.dim
-            )
-            for x in (q, k)
+        rope = partial(
+            self.ops.rope,
+            interleaved=self.interleaved,
+            frequencies=table.value,
+            rotary_dim=self.dim,
         )
-        return q, k
+        return rope(q, positions), rope(k, positions)

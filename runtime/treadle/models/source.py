@@ -6,8 +6,7 @@ Everything here blocks. Call it through `threads.in_thread`, so that cancelling 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -146,15 +145,19 @@ class Source:
         return ModelError(f"{self.name}: {reason}")
 
 
-def locate(source: str | os.PathLike[str]) -> Source:
+def locate(source: Source | str | os.PathLike[str]) -> Source:
     """Find a folder, a weight file or a Hub model. A path that exists comes before a Hub name."""
+    if isinstance(source, Source):
+        return source
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ModelError(f"expected a model's folder, file or Hub name, got {source!r:.80}")
     name = os.fsdecode(source)
     path = Path(os.path.expanduser(name))
     if os.path.lexists(path):
-        with _reading(name):
+        try:
             found = _on_disk(name, path.absolute())
+        except OSError as error:
+            raise ModelError(f"{name} cannot be read: {error.strerror}") from error
     elif isinstance(source, str) and (parts := _hub_name(name)):
         found = _on_hub(name, parts)
     else:
@@ -271,11 +274,3 @@ def stays_inside(name: str) -> bool:
     """On any system, since the name may come from a stranger's file."""
     paths = PurePosixPath(name), PureWindowsPath(name)
     return name.isprintable() and not any(path.anchor or ".." in path.parts for path in paths)
-
-
-@contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"{name} cannot be read: {error.strerror}") from error

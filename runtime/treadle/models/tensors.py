@@ -62,6 +62,32 @@ class Manifest:
     """Regular expressions for the whole names of tensors that the reference never uses."""
     loaded_at: Home | None = None
 
+    def add_request(self, name: str, request: Request) -> str:
+        """Gives the weight's name. Those who ask for a tensor in the same form share one weight."""
+        earlier = self.requests.get(name)
+        if earlier is not None and (earlier.recipe, earlier.shape) == (
+            request.recipe,
+            request.shape,
+        ):
+            request = request._replace(
+                quantizable=request.quantizable and earlier.quantizable,
+                packable=request.packable and earlier.packable,
+            )
+        else:
+            name = self._unused(name)
+        self.requests[name] = request
+        return name
+
+    def add_derived(self, name: str, table: Derived) -> str:
+        """Gives the weight's name, which is its own even if another table asked for the same."""
+        name = self._unused(name)
+        self.derived[name] = table
+        return name
+
+    def _unused(self, name: str) -> str:
+        is_taken = name in self.requests or name in self.derived
+        return f"{name}#{len(self.requests) + len(self.derived)}" if is_taken else name
+
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of each tensor that the files must hold."""
@@ -125,17 +151,15 @@ class Tensors:
         if rows is not None:
             stored += f"[{rows.start}:{rows.stop}]"
         recipe = Recipe(tensor, rows=rows, transpose=transpose, offset=offset, dtype=dtype)
-        if earlier := self._manifest.requests.get(stored):
-            packable &= earlier.packable
-        self._manifest.requests[stored] = Request(recipe, tuple(shape), quantizable, packable)
-        return Parameter(self._manifest, stored)
+        request = Request(recipe, tuple(shape), quantizable, packable)
+        return Parameter(self._manifest, self._manifest.add_request(stored, request))
 
     def derive(
         self, name: str, make: Callable[[], ArrayLike], needs: Sequence[Parameter] = ()
     ) -> Parameter:
         """A table that no file holds. `make` is called once the weights it `needs` have values."""
-        self._manifest.derived[self._path + name] = Derived(make, [each.name for each in needs])
-        return Parameter(self._manifest, self._path + name)
+        table = Derived(make, [each.name for each in needs])
+        return Parameter(self._manifest, self._manifest.add_derived(self._path + name, table))
 
     def ignore(self, *patterns: str) -> None:
         """Accept leftovers that change no result. Each pattern is matched with a whole name."""

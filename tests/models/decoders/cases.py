@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-import own_family  # noqa: F401  It registers OLMo.
+import gpt_neox  # noqa: F401  Each of these registers a family.
+import models.decoders.cohere  # noqa: F401
+import own_family  # noqa: F401
 from treadle_testkit import write_checkpoint
 
 IDS = np.random.default_rng(0).integers(4, 260, 40).tolist()
@@ -386,10 +388,13 @@ _VISION = {
     "vision_tower.vision_model.post_layernorm.weight": np.ones(4, np.float32),
     "multi_modal_projector.mm_input_projection_weight": np.ones((4, 64), np.float32),
 }
+_INERT_IN_ALL = "attention_dropout", "initializer_range", "pad_token_id", "torch_dtype", "use_cache"
 _OLDER_LONGROPE = changed(longrope(6), {"rope_type": ABSENT})
 
 SAME = {
     **{f"{family}: inert settings": _same(family, INERT) for family in BASES},
+    # A family that is not built in accepts only the keys that are inert in every family.
+    "olmo: inert settings": _same("olmo", {key: INERT[key] for key in _INERT_IN_ALL}),
     **{
         f"{family}: no prefix": _same(family, edit=renaming((r"^(model|transformer)\.", "")))
         for family in ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "gpt2")
@@ -426,7 +431,25 @@ SAME = {
     "gpt2: Llama's spellings": _same("gpt2", {"n_head": ABSENT, "num_attention_heads": 4}),
 }
 
+_NEOX = {
+    "use_parallel_residual": False,
+    "attention_bias": False,
+    "hidden_act": "gelu_fast",
+    "layer_norm_eps": 0.003,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 128,
+    "rope_parameters": YARN | {"rope_theta": 300.0, "partial_rotary_factor": 0.5},
+}
+
 OTHERS = {
+    "gpt_neox": Case("gpt_neox", {}),
+    "gpt_neox: as Pythia spells it": Case(
+        "gpt_neox",
+        {"rotary_pct": 0.5, "rotary_emb_base": 300},
+        edit=renaming(("lm_head", "embed_out")),
+    ),
+    "gpt_neox: off its defaults": Case("gpt_neox", _NEOX),
+    "cohere": Case("cohere", {"attention_bias": True, "logit_scale": 0.3}),
     "phi3: within the original context": Case("phi3", BASES["phi3"], length=32),
     "llama: tied, with another lm_head": Case(
         "llama", BASES["llama"] | {"tie_word_embeddings": False}, {"tie_word_embeddings": True}

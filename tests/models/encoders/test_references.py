@@ -88,6 +88,7 @@ def _unrunnable_settings():
         is_distilled = family == "distilbert"
         yield family, "activation" if is_distilled else "hidden_act", "mish"
         yield family, "n_heads" if is_distilled else "num_attention_heads", 3
+        yield family, "n_layers" if is_distilled else "num_hidden_layers", 10**9
         yield family, "is_causal", True
         yield family, "id2label", {"0": "a", "1": "b", "5": "c"}
         yield family, "quantization_config", {"quant_method": "gptq"}

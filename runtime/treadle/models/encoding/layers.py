@@ -1,14 +1,13 @@
 """The layers that BERT and its relatives share."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from treadle import TensorLike, TensorOps
+from treadle import TensorLike
 from treadle.models.encoding.packing import Packed, join
-from treadle.models.layers import Activation, Embedding, LayerNorm, Linear, activate
+from treadle.models.layers import MLP, Activation, Embedding, LayerNorm, Linear
 from treadle.models.tensors import Module, Tensors
 
 OLD_NORM_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
@@ -46,14 +45,16 @@ class PostNormBlock(Module):
             for name in (names.query, names.key, names.value, names.out)
         )
         self.attention_norm = LayerNorm(tensors.at(names.attention_norm), width, sizes.eps)
-        self.up = Linear(tensors.at(names.up), width, sizes.inner, bias=True)
-        self.down = Linear(tensors.at(names.down), sizes.inner, width, bias=True)
+        self.mlp = MLP(
+            Linear(tensors.at(names.up), width, sizes.inner, bias=True),
+            sizes.activation,
+            Linear(tensors.at(names.down), sizes.inner, width, bias=True),
+        )
         self.output_norm = LayerNorm(tensors.at(names.output_norm), width, sizes.eps)
 
     def __call__(self, x: TensorLike, batch: Packed, bias: TensorLike | None) -> TensorLike:
         x = self.attention_norm(x + self.out(self.attend(x, batch, bias)))
-        hidden = activate(self.ops, self.sizes.activation, self.up(x))
-        return self.output_norm(x + self.down(hidden))
+        return self.output_norm(x + self.mlp(x))
 
     def attend(self, x: TensorLike, batch: Packed, bias: TensorLike | None) -> TensorLike:
         ops, attended = self.ops, []
@@ -99,7 +100,7 @@ class Classifier(Module):
     def __init__(
         self,
         hidden: Tensors,
-        activation: Callable[[TensorOps, TensorLike], TensorLike],
+        activation: Literal["tanh", "relu"],
         out: Tensors,
         width: int,
         labels: int,
@@ -110,24 +111,11 @@ class Classifier(Module):
         self.out = Linear(out, width, labels, bias=True, quantizable=False)
 
     def __call__(self, x: TensorLike) -> TensorLike:
-        return self.out(self.activation(self.ops, self.hidden(x)))
-
-
-def tanh(ops: TensorOps, x: TensorLike) -> TensorLike:
-    return ops.tanh(x)
-
-
-def relu(ops: TensorOps, x: TensorLike) -> TensorLike:
-    return ops.relu(x)
+        activate = self.ops.tanh if self.activation == "tanh" else self.ops.relu
+        return self.out(activate(self.hidden(x)))
 
 
 def positions_after_padding(ids: NDArray[np.int32], padding: int) -> NDArray[np.integer]:
     """RoBERTa's: they count on from the padding token's id, which is that token's own position."""
     counted = ids != padding
     return np.where(counted, padding + np.cumsum(counted), padding)
-
-
-def check_heads(width: int, heads: int, keys: str) -> None:
-    """For a validator of settings."""
-    if width % heads:
-        raise ValueError(f"{keys}: a width of {width} does not divide among {heads} heads")

@@ -1,6 +1,5 @@
 """What a family that encodes text gives `Encoder`."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal, Self, TypeAlias
 
@@ -47,13 +46,15 @@ class EncoderSettings(Settings):
         return self
 
 
-class EncoderNetwork(Module, ABC):
+class EncoderNetwork(Module):
     """A family's constructor sets these attributes."""
 
     vocabulary: int
     context: int
     """The most tokens that a text may have."""
     width: int
+    embeddings: Callable[[Packed], TensorLike]
+    """Gives the tokens' states before the first block, `[tokens, width]`."""
     blocks: Sequence[EncoderBlock]
     token_types: int = 1
     """With more than one, it can be told which text of a pair a token belongs to."""
@@ -65,17 +66,13 @@ class EncoderNetwork(Module, ABC):
         """Of one text's tokens."""
         return np.arange(len(ids))
 
-    @abstractmethod
-    def embed(self, batch: Packed) -> TensorLike:
-        """The tokens' states before the first block, `[tokens, width]`."""
-
     def attention_bias(self, length: int) -> TensorLike | None:
         """`[heads, length, length]`, for every block. A shorter text takes the top left corner."""
         return None
 
     def forward(self, batch: Packed, depth: int | None = None) -> TensorLike:
         """The tokens' states after all the blocks, or after the first `depth`."""
-        x = self.embed(batch)
+        x = self.embeddings(batch)
         bias = self.attention_bias(max(run.length for run in batch.runs))
         for block in self.blocks[:depth]:
             x = block(x, batch, bias)

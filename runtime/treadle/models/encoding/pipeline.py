@@ -39,7 +39,7 @@ class Pipeline:
         quantize: QuantLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.source = source = source if isinstance(source, Source) else locate(source)
+        self.source = source = locate(source)
         modules = files.read_modules(source)
         self._has_modules = bool(modules)
         self.model_file, self.transformer_file = files.ModelFile(), files.TransformerFile()
@@ -54,9 +54,8 @@ class Pipeline:
         overrides = dict(self.transformer_file.config_kwargs or {})
         if modules[1:]:  # They work on the tokens' states, whatever head the network once had.
             overrides["architectures"] = None
-        kind: type[Any] = EncoderNetwork
-        main: Checkpoint[EncoderNetwork] = read_checkpoint(
-            self.transformer, kind, quantize=quantize, dtype=dtype, overrides=overrides
+        main = read_checkpoint(
+            self.transformer, EncoderNetwork, quantize=quantize, dtype=dtype, overrides=overrides
         )
         self.network, self.config = main.network, main.config
         self.checkpoints: list[Checkpoint[Any]] = [main]

@@ -6,13 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import NonNegativeInt, PositiveFloat, model_validator
 
-from treadle import TensorLike
 from treadle.models.encoding import layers
 from treadle.models.encoding.network import EncoderNetwork, EncoderSettings
-from treadle.models.encoding.packing import Packed
-from treadle.models.family import Family, register
+from treadle.models.family import register_built_in
 from treadle.models.layers import Activation
-from treadle.models.settings import Size
+from treadle.models.settings import LayerCount, Size, require_multiple
 from treadle.models.tensors import Tensors
 
 BLOCK = layers.BlockNames(
@@ -33,7 +31,7 @@ class BertSizes(EncoderSettings):
     vocab_size: Size = 30522
     hidden_size: Size = 768
     intermediate_size: Size = 3072
-    num_hidden_layers: Size = 12
+    num_hidden_layers: LayerCount = 12
     num_attention_heads: Size = 12
     hidden_act: Activation = "gelu"
     max_position_embeddings: Size = 512
@@ -46,7 +44,7 @@ class BertSizes(EncoderSettings):
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
-        layers.check_heads(self.hidden_size, self.num_attention_heads, "num_attention_heads")
+        require_multiple(self, "hidden_size", "num_attention_heads")
         return self
 
 
@@ -84,12 +82,9 @@ class Bert(EncoderNetwork):
         if self.labels:
             hidden, out = map(tensors.at, self.classifier_names)
             labels = len(self.labels)
-            self.classifier = layers.Classifier(hidden, layers.tanh, out, self.width, labels)
+            self.classifier = layers.Classifier(hidden, "tanh", out, self.width, labels)
         else:
             tensors.ignore(r"classifier\..*")
-
-    def embed(self, batch: Packed) -> TensorLike:
-        return self.embeddings(batch)
 
 
 class Roberta(Bert):
@@ -114,6 +109,6 @@ TINY = {
 _BERT_NAMES = {r"^bert\.": "", **layers.OLD_NORM_NAMES}
 _ROBERTA_NAMES = {r"^roberta\.": "", **layers.OLD_NORM_NAMES}
 
-register(Family("bert", BertSettings, Bert, _BERT_NAMES, TINY))
-register(Family("roberta", RobertaSettings, Roberta, _ROBERTA_NAMES, TINY))
-register(Family("xlm-roberta", XlmRobertaSettings, Roberta, _ROBERTA_NAMES, TINY))
+register_built_in("bert", BertSettings, Bert, _BERT_NAMES, TINY)
+register_built_in("roberta", RobertaSettings, Roberta, _ROBERTA_NAMES, TINY)
+register_built_in("xlm-roberta", XlmRobertaSettings, Roberta, _ROBERTA_NAMES, TINY)

@@ -4,13 +4,11 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from treadle import TensorLike
 from treadle.models.encoding import layers
 from treadle.models.encoding.network import EncoderNetwork, EncoderSettings
-from treadle.models.encoding.packing import Packed
-from treadle.models.family import Family, register
+from treadle.models.family import register_built_in
 from treadle.models.layers import Activation
-from treadle.models.settings import Size
+from treadle.models.settings import LayerCount, Size, require_multiple
 from treadle.models.tensors import Tensors
 
 BLOCK = layers.BlockNames(
@@ -37,14 +35,14 @@ class DistilBertSettings(EncoderSettings):
     vocab_size: Size = 30522
     dim: Size = 768
     hidden_dim: Size = 3072
-    n_layers: Size = 6
+    n_layers: LayerCount = 6
     n_heads: Size = 12
     activation: Activation = "gelu"
     max_position_embeddings: Size = 512
 
     @model_validator(mode="after")
     def _heads_divide_the_width(self) -> Self:
-        layers.check_heads(self.dim, self.n_heads, "n_heads")
+        require_multiple(self, "dim", "n_heads")
         return self
 
 
@@ -66,15 +64,12 @@ class DistilBert(EncoderNetwork):
         if self.labels:
             hidden, out = tensors.at("pre_classifier"), tensors.at("classifier")
             labels = len(self.labels)
-            self.classifier = layers.Classifier(hidden, layers.relu, out, self.width, labels)
+            self.classifier = layers.Classifier(hidden, "relu", out, self.width, labels)
         else:
             tensors.ignore(r"(pre_classifier|classifier)\..*")
-
-    def embed(self, batch: Packed) -> TensorLike:
-        return self.embeddings(batch)
 
 
 _TINY = {"dim": 64, "hidden_dim": 128, "n_layers": 2, "n_heads": 4, "max_position_embeddings": 256}
 _NAMES = {r"^distilbert\.": "", **layers.OLD_NORM_NAMES}
 
-register(Family("distilbert", DistilBertSettings, DistilBert, _NAMES, _TINY))
+register_built_in("distilbert", DistilBertSettings, DistilBert, _NAMES, _TINY)

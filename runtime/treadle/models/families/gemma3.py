@@ -8,20 +8,18 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from treadle import KVCache, TensorLike
 from treadle.models.decoder import Batch, Block
-from treadle.models.decoder_layers import Layer
 from treadle.models.decoder_settings import (
     Biases,
     DecoderSettings,
     HeadDim,
-    LayerCount,
     LayerType,
     WindowSettings,
 )
 from treadle.models.families.llama import RENAMES, TINY, Llama
-from treadle.models.family import Family, register
-from treadle.models.layers import Activation, RMSNorm
+from treadle.models.family import register_built_in
+from treadle.models.layers import Activation, Layer, RMSNorm
 from treadle.models.rope import LongRope, Rope, Rotary
-from treadle.models.settings import Size
+from treadle.models.settings import LayerCount, Size
 from treadle.models.tensors import Tensors
 
 
@@ -149,7 +147,7 @@ _TINY = {**TINY, "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window_pa
 _TINY_MULTIMODAL = {"text_config": _TINY}
 _MULTIMODAL_RENAMES = {r"^(model\.)?language_model\.": "", **RENAMES}
 
-register(Family("gemma3_text", Gemma3Settings, Gemma3, RENAMES, _TINY))
-register(
-    Family("gemma3", MultimodalSettings, MultimodalGemma3, _MULTIMODAL_RENAMES, _TINY_MULTIMODAL)
+register_built_in("gemma3_text", Gemma3Settings, Gemma3, RENAMES, _TINY)
+register_built_in(
+    "gemma3", MultimodalSettings, MultimodalGemma3, _MULTIMODAL_RENAMES, _TINY_MULTIMODAL
 )

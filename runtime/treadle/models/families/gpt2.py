@@ -4,14 +4,20 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import NonNegativeFloat, model_validator
 
-from treadle import KVCache, TensorLike
+from treadle import TensorLike
 from treadle.models.decoder import Batch, Decoder, Sizes
-from treadle.models.decoder_layers import Attention, embedding_and_head, split_linear
-from treadle.models.decoder_settings import DecoderSettings, LayerCount, require_multiple
-from treadle.models.family import Family, register
-from treadle.models.layers import Activation, Embedding, LayerNorm, Linear, activate
-from treadle.models.settings import Size
-from treadle.models.tensors import Module, Tensors
+from treadle.models.decoder_layers import (
+    Attention,
+    Projections,
+    SequentialBlock,
+    embedding_and_head,
+    split_linear,
+)
+from treadle.models.decoder_settings import DecoderSettings
+from treadle.models.family import register_built_in
+from treadle.models.layers import MLP, Activation, Embedding, LayerNorm, Linear
+from treadle.models.settings import LayerCount, Size, require_multiple
+from treadle.models.tensors import Tensors
 
 
 class GPT2Settings(DecoderSettings):
@@ -49,46 +55,38 @@ class GPT2Settings(DecoderSettings):
         return self
 
 
-class GPT2Block(Module):
-    def __init__(self, tensors: Tensors, settings: GPT2Settings, layer: int) -> None:
-        super().__init__(tensors)
-        width, eps = settings.n_embd, settings.layer_norm_epsilon
-        inner = settings.n_inner or 4 * width
-        transposed = not tensors.layout.is_gguf
+def _block(tensors: Tensors, settings: GPT2Settings, layer: int) -> SequentialBlock:
+    width, eps = settings.n_embd, settings.layer_norm_epsilon
+    inner = settings.n_inner or 4 * width
+    transposed = not tensors.layout.is_gguf
 
-        def linear(name: str, inputs: int, outputs: int) -> Linear:
-            return Linear(tensors.at(name), inputs, outputs, bias=True, transposed=transposed)
+    def linear(name: str, inputs: int, outputs: int) -> Linear:
+        return Linear(tensors.at(name), inputs, outputs, bias=True, transposed=transposed)
 
-        self.attention_norm = LayerNorm(tensors.at("ln_1"), width, eps)
-        self.attention = Attention(
-            tensors,
-            split_linear(tensors.at("attn.c_attn"), width, [width] * 3, True, transposed),
-            linear("attn.c_proj", width, width),
-            settings.head_width,
-            scale=settings.attention_scale(layer),
-        )
-        self.mlp_norm = LayerNorm(tensors.at("ln_2"), width, eps)
-        self.up, self.down = linear("mlp.c_fc", width, inner), linear("mlp.c_proj", inner, width)
-        self.activation: Activation = settings.activation_function
-
-    def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
-        return x + self.attention(self.attention_norm(x), batch, cache)
-
-    def feed_forward(self, x: TensorLike) -> TensorLike:
-        return x + self.down(activate(self.ops, self.activation, self.up(self.mlp_norm(x))))
+    qkv = split_linear(tensors.at("attn.c_attn"), width, [width] * 3, True, transposed)
+    out, scale = linear("attn.c_proj", width, width), settings.attention_scale(layer)
+    up, down = linear("mlp.c_fc", width, inner), linear("mlp.c_proj", inner, width)
+    return SequentialBlock(
+        LayerNorm(tensors.at("ln_1"), width, eps),
+        Attention(tensors, Projections(*qkv), out, settings.head_width, scale=scale),
+        LayerNorm(tensors.at("ln_2"), width, eps),
+        MLP(up, settings.activation_function, down),
+    )
 
 
 class GPT2(Decoder):
     def __init__(self, tensors: Tensors, settings: GPT2Settings) -> None:
         super().__init__(tensors)
         vocabulary, context, width = settings.vocab_size, settings.n_positions, settings.n_embd
-        self.sizes = Sizes(vocabulary, context, width, settings.n_head, settings.head_width)
+        self.sizes = Sizes(
+            vocabulary, context, width, settings.n_head, settings.head_width, rescaled_after=None
+        )
         self.embedding, self.head = embedding_and_head(
             tensors, "transformer.wte", vocabulary, width, settings.tie_word_embeddings
         )
         self.positions = Embedding(tensors.at("transformer.wpe"), context, width, quantizable=False)
         self.blocks = [
-            GPT2Block(tensors.at(f"transformer.h.{layer}"), settings, layer)
+            _block(tensors.at(f"transformer.h.{layer}"), settings, layer)
             for layer in range(settings.n_layer)
         ]
         self.norm = LayerNorm(tensors.at("transformer.ln_f"), width, settings.layer_norm_epsilon)
@@ -97,11 +95,8 @@ class GPT2(Decoder):
     def embed(self, batch: Batch) -> TensorLike:
         return self.embedding(batch.ids) + self.positions(batch.positions)
 
-    def logits(self, x: TensorLike) -> TensorLike:
-        return self.head(self.norm(x))
-
 
 _RENAMES = {r"^(?=(wte|wpe|h|ln_f)\.)": "transformer."}
 _TINY = {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 256}
 
-register(Family("gpt2", GPT2Settings, GPT2, _RENAMES, _TINY))
+register_built_in("gpt2", GPT2Settings, GPT2, _RENAMES, _TINY)

@@ -4,8 +4,8 @@ from pydantic import PositiveFloat
 
 from treadle import KVCache, TensorLike
 from treadle.models.decoder import Batch, Block
-from treadle.models.families.llama import RENAMES, TINY, Llama, LlamaBlock, LlamaSettings
-from treadle.models.family import Family, register
+from treadle.models.families.llama import RENAMES, TINY, Llama, LlamaSettings
+from treadle.models.family import register_built_in
 from treadle.models.tensors import Tensors
 
 
@@ -20,9 +20,12 @@ class GraniteSettings(LlamaSettings):
         return self.attention_multiplier
 
 
-class GraniteBlock(LlamaBlock):
+class GraniteBlock:
     def __init__(self, model: "Granite", tensors: Tensors, layer: int) -> None:
-        super().__init__(model, tensors, layer)
+        self.attention_norm = model.make_norm(tensors.at("input_layernorm"))
+        self.attention = model.make_attention(tensors.at("self_attn"), layer)
+        self.mlp_norm = model.make_norm(tensors.at("post_attention_layernorm"))
+        self.mlp = model.make_mlp(tensors.at("mlp"), layer)
         self.multiplier = model.settings.residual_multiplier
 
     def attend(self, x: TensorLike, batch: Batch, cache: KVCache) -> TensorLike:
@@ -45,4 +48,4 @@ class Granite(Llama):
         return super().logits(x) / self.settings.logits_scaling
 
 
-register(Family("granite", GraniteSettings, Granite, RENAMES, TINY))
+register_built_in("granite", GraniteSettings, Granite, RENAMES, TINY)

@@ -4,16 +4,12 @@ from typing import ClassVar, Self
 
 from pydantic import NonNegativeFloat, model_validator
 
-from treadle.models.decoder_layers import Layer, MixtureOfExperts
-from treadle.models.decoder_settings import (
-    ExpertCount,
-    RotarySettings,
-    WindowSettings,
-    require_at_most,
-)
+from treadle.models.decoder_layers import MixtureOfExperts
+from treadle.models.decoder_settings import ExpertCount, RotarySettings, WindowSettings
 from treadle.models.families.llama import RENAMES, TINY, Llama
-from treadle.models.family import Family, register
-from treadle.models.settings import Size
+from treadle.models.family import register_built_in
+from treadle.models.layers import Layer
+from treadle.models.settings import Size, require_at_most
 from treadle.models.tensors import Tensors
 
 
@@ -69,5 +65,5 @@ _MIXTRAL_RENAMES = {
 }
 _TINY_MIXTRAL = {**TINY, "num_local_experts": 4}
 
-register(Family("mistral", MistralSettings, Llama, RENAMES, TINY))
-register(Family("mixtral", MixtralSettings, Mixtral, _MIXTRAL_RENAMES, _TINY_MIXTRAL))
+register_built_in("mistral", MistralSettings, Llama, RENAMES, TINY)
+register_built_in("mixtral", MixtralSettings, Mixtral, _MIXTRAL_RENAMES, _TINY_MIXTRAL)

@@ -7,9 +7,8 @@ from pydantic import Field
 from treadle import TensorLike
 from treadle.models.encoding import layers
 from treadle.models.encoding.network import EncoderNetwork
-from treadle.models.encoding.packing import Packed
 from treadle.models.families import bert
-from treadle.models.family import Family, register
+from treadle.models.family import register_built_in
 from treadle.models.settings import Size
 from treadle.models.tensors import Tensors
 
@@ -58,15 +57,12 @@ class MPNet(EncoderNetwork):
         if self.labels:
             hidden, out = tensors.at("classifier.dense"), tensors.at("classifier.out_proj")
             labels = len(self.labels)
-            self.classifier = layers.Classifier(hidden, layers.tanh, out, self.width, labels)
+            self.classifier = layers.Classifier(hidden, "tanh", out, self.width, labels)
         else:
             tensors.ignore(r"classifier\..*")
 
     def positions(self, ids: NDArray[np.int32]) -> NDArray[np.integer]:
         return layers.positions_after_padding(ids, PADDING)
-
-    def embed(self, batch: Packed) -> TensorLike:
-        return self.embeddings(batch)
 
     def attention_bias(self, length: int) -> TensorLike:
         factory = self.tensors.backend.factory
@@ -77,4 +73,4 @@ class MPNet(EncoderNetwork):
 
 _NAMES = {r"^mpnet\.": "", **layers.OLD_NORM_NAMES}
 
-register(Family("mpnet", MPNetSettings, MPNet, _NAMES, bert.TINY))
+register_built_in("mpnet", MPNetSettings, MPNet, _NAMES, bert.TINY)

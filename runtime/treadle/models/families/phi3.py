@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat
 
 from treadle.models.decoder_settings import RotarySettings
 from treadle.models.families.llama import RENAMES, TINY, Llama
-from treadle.models.family import Family, register
+from treadle.models.family import register_built_in
 from treadle.models.rope import LongRope, Rope
 from treadle.models.settings import Size
 
@@ -36,4 +36,4 @@ class Phi3(Llama):
     fuses_projections = True
 
 
-register(Family("phi3", Phi3Settings, Phi3, RENAMES, TINY))
+register_built_in("phi3", Phi3Settings, Phi3, RENAMES, TINY)

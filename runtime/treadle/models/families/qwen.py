@@ -4,19 +4,18 @@ from typing import ClassVar, Self
 
 from pydantic import model_validator
 
-from treadle.models.decoder_layers import Layer, MixtureOfExperts
+from treadle.models.decoder_layers import MixtureOfExperts
 from treadle.models.decoder_settings import (
     Biases,
     ExpertCount,
     HeadDim,
-    LayerCount,
     RotarySettings,
     WindowSettings,
-    require_at_most,
 )
 from treadle.models.families.llama import RENAMES, TINY, Llama
-from treadle.models.family import Family, register
-from treadle.models.settings import Size
+from treadle.models.family import register_built_in
+from treadle.models.layers import Layer
+from treadle.models.settings import LayerCount, Size, require_at_most
 from treadle.models.tensors import Tensors
 
 
@@ -111,6 +110,6 @@ class Qwen3Moe(Qwen3):
 
 _TINY_MOE = {**TINY, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
-register(Family("qwen2", Qwen2Settings, Llama, RENAMES, TINY))
-register(Family("qwen3", Qwen3Settings, Qwen3, RENAMES, {**TINY, "head_dim": 16}))
-register(Family("qwen3_moe", Qwen3MoeSettings, Qwen3Moe, RENAMES, _TINY_MOE))
+register_built_in("qwen2", Qwen2Settings, Llama, RENAMES, TINY)
+register_built_in("qwen3", Qwen3Settings, Qwen3, RENAMES, {**TINY, "head_dim": 16})
+register_built_in("qwen3_moe", Qwen3MoeSettings, Qwen3Moe, RENAMES, _TINY_MOE)
