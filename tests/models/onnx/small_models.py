@@ -47,7 +47,7 @@ def reference(path, inputs):
 
 async def check(backend, path, *feeds, tolerance=1e-5, **options):
     """Run each of `feeds` eagerly, as it is captured and as a replay. Returns the last graph."""
-    async with OnnxModel(backend, path, **options) as model:
+    async with OnnxModel(backend, path, warm=False, **options) as model:
         for inputs in feeds:
             expected = reference(path, inputs)
             for _ in range(3):

@@ -44,7 +44,7 @@ def names_its_cause(error, case):
 
 async def check(backend, path, case, runs):
     onnx.save(case.model, path)
-    async with OnnxModel(backend, path) as model:
+    async with OnnxModel(backend, path, warm=False) as model:
         for inputs, outputs in case.data_sets * runs:
             got = await model.run(dict(zip(model.inputs, map(as_array, inputs), strict=True)))
             expected = list(map(as_array, outputs))

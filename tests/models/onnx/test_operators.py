@@ -59,7 +59,7 @@ def run(mock_backend, tmp_path):
 
     async def twice(model, given):
         onnx.save(model, tmp_path / "node.onnx")
-        async with OnnxModel(mock_backend, tmp_path / "node.onnx") as loaded:
+        async with OnnxModel(mock_backend, tmp_path / "node.onnx", warm=False) as loaded:
             return [list((await loaded.run(given)).values()) for _ in range(2)]
 
     return twice

@@ -17,7 +17,7 @@ def anyio_backend():
 
 
 async def formats(backend, path, **options):
-    async with OnnxModel(backend, path, **options):
+    async with OnnxModel(backend, path, warm=False, **options):
         return [w.qtype for w in backend.weights.values() if isinstance(w, QuantizedTensor)]
 
 

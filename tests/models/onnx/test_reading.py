@@ -37,7 +37,7 @@ def with_external_data(location="data", shape=W.shape, **entries):
 
 
 async def weight_of(backend, source):
-    async with OnnxModel(backend, source, progress=False) as model:
+    async with OnnxModel(backend, source, warm=False, progress=False) as model:
         return (await model.run({"x": np.eye(10, dtype=np.float32)}))["y"]
 
 
@@ -176,7 +176,7 @@ async def test_what_is_not_a_model(mock_backend, tmp_path):
 async def test_all_that_is_lacking_is_listed_at_load(mock_backend, tmp_path):
     text = """g(float[2, 2] x, string[1] s, int64[2, 2] n, bool flag, float[1, 1, 2, 2, 2] cube)
         => (float[?] y) {
-        a = com.microsoft.Gelu(x)  b = StringConcat(s, s)  c = MatMul(n, n)  d = Cast<to=11>(x)
+        a = com.microsoft.Gelu(x)  b = StringConcat(s, s)  c = Gemm(n, n)  d = Cast<to=11>(x)
         e = Conv(cube, cube)  minus = Neg(d)
         y = If(flag) <then_branch = t() => (float[?] z) { z = local.Mine(x) },
                       else_branch = f() => (float[?] z) { z = Identity(x) }> }"""
@@ -185,7 +185,7 @@ async def test_all_that_is_lacking_is_listed_at_load(mock_backend, tmp_path):
     assert set(str(raised.value).partition("lacks: ")[2].split("; ")) == {
         *("the operator com.microsoft.Gelu", "the operator StringConcat"),
         *("the operator local.Mine", "the type string", "the type float64"),
-        *("MatMul on int64", "Conv along 3 axes"),
+        *("Gemm on int64", "Conv along 3 axes"),
     }
 
 

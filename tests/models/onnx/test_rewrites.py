@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from models.onnx.small_models import build, check, normal, ops_in, save
+from models.onnx.small_models import build, check, codes, normal, ops_in, save
 from treadle import DTypeError
 from treadle.models import OnnxModel
 
@@ -38,6 +38,25 @@ async def test_layer_norm(steps, axis, power, is_norm):
     }}"""
     model = build(text, 11, power=power, eps=0.01, w=normal(8), b=normal(8, seed=1))
     assert (await steps(model, {"x": normal(2, 8, 8)}) == ["layer_norm"]) == is_norm
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "unit = Div(x, root)",
+        "r = Reciprocal(root)  unit = Mul(x, r)",
+        "r = Div(one, root)  unit = Mul(r, x)",
+    ],
+)
+@pytest.mark.parametrize(("axis", "power"), [(-1, 2.0), (1, 2.0), (-1, 4.0)])
+async def test_rms_norm(steps, unit, axis, power):
+    text = f"""g(float[N, 8, 8] x) => (float[N, 8, 8] y) {{
+        squares = Pow(x, power)  mean = ReduceMean<axes=[{axis}]>(squares)  padded = Add(mean, eps)
+        root = Sqrt(padded)  {unit}  y = Mul(w, unit) }}"""
+    model = build(text, 11, power=power, eps=0.01, one=1.0, w=normal(8))
+    assert (await steps(model, {"x": normal(2, 8, 8)}) == ["rms_norm"]) == (
+        (axis, power) == (-1, 2)
+    )
 
 
 ERF = "z = Div(x, root)  e = Erf(z)  gate = Add(e, one)"
@@ -84,13 +103,17 @@ MASKS = {
     "infinite": f"bias = Where(seen, zero, hidden)  m = Add(s, bias)  {GUARDED}",
     "filled": f"unseen = Not(seen)  m = Where(unseen, lowest, s)  {SOFTMAX}",
     "kept": f"m = Where(seen, s, hidden)  {GUARDED}",
+    "guarded by its bias": """unseen = Not(seen)  bias = Where(unseen, hidden, zero)
+        m = Add(s, bias)  u = Softmax(m)
+        top = ReduceMax(bias, last)  none = Equal(top, hidden)  w = Where(none, zero, u)""",
+    "filled and guarded": f"m = Where(seen, s, lowest)  {GUARDED}",
 }
 
 
 def attention_model(scores, mask):
     text = f"""g(float[B, 2, 5, 4] q, float[C, 2, 6, 4] k, float[C, 2, 6, 4] v,
         bool[D, 1, 5, 6] seen) => (float[?, 2, 5, 4] y) {{ {scores}  {mask}  y = MatMul(w, v) }}"""
-    shapes = {"flat": [-1, 6, 4], "deep": [-1, 2, 4, 6]}
+    shapes = {"flat": [-1, 6, 4], "deep": [-1, 2, 4, 6], "last": [-1]}
     return build(text, c=1.5, zero=[0.0], lowest=LOWEST, hidden=-np.inf, **shapes)
 
 
@@ -105,13 +128,30 @@ def attention_inputs(queries=3, keys=3, masks=3):
 @pytest.mark.parametrize("mask", MASKS)
 async def test_attention(steps, scores, mask):
     found = await steps(attention_model(SCORES[scores], MASKS[mask]), attention_inputs())
-    assert set(found) - {"where", "logical_not"} == {"attention"}
+    assert "attention" in found
+    assert not {"matmul", "softmax", "copy", "add"} & set(found)
 
 
 @pytest.mark.parametrize("mask", ["added", "infinite"])
 async def test_a_query_that_sees_no_key_gets_what_the_file_says(each_backend, tmp_path, mask):
     path = save(attention_model(SCORES["divided"], MASKS[mask]), tmp_path)
     await check(each_backend, path, attention_inputs())
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("keys", [3, 1])  # Keys that broadcast are not fused.
+async def test_a_nan_in_attention_goes_where_the_file_says(each_backend, tmp_path, mask, keys):
+    inputs = attention_inputs(keys=keys)
+    inputs["q"][0, 0, :3, 0] = np.nan  # One of these queries sees no key.
+    inputs["q"][1, 0, 0] = np.inf
+    inputs["seen"][..., 0] |= inputs["seen"].any(-1)
+    inputs["v"][-1, 1, 0, 2] = np.nan
+    # A key that a bias of -inf hides is never read, though the file would add to its score.
+    if mask not in ("infinite", "guarded by its bias"):
+        inputs["k"][0, 1, 3, 0] = np.nan
+    await check(
+        each_backend, save(attention_model(SCORES["divided"], MASKS[mask]), tmp_path), inputs
+    )
 
 
 UNGUARDED = {
@@ -193,6 +233,19 @@ async def test_group_norm(steps, scale):
         shape = Shape(x)  y = Reshape(n, shape) }"""
     model = build(text, groups=[0, 2, -1], scale=[scale] * 2, zeros=[0.0] * 2)
     assert await steps(model, {"x": normal(2, 6, 3, 3)}) == ["group_norm"]
+
+
+@pytest.mark.parametrize(
+    ("a", "b"), [((2, 1, 3, 9), (4, 9, 8)), ((9,), (2, 9, 8)), ((3, 9), (9,)), ((3, 9), (9, 32))]
+)
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+async def test_an_integer_product_is_exact(mock_backend, tmp_path, monkeypatch, a, b, dtype):
+    monkeypatch.setattr("treadle.models.onnx.operators.products._MAX_TERMS", 400)
+    x, w = codes(dtype, *a), codes(dtype, *b)
+    text = f"g({dtype}{list(a)} x) => ({dtype}[] y) {{ y = MatMul(x, w) }}"
+    path = save(build(text, w=w), tmp_path)
+    async with OnnxModel(mock_backend, path, quantize="int8", dtype="bfloat16") as model:
+        np.testing.assert_array_equal((await model.run({"x": x}))["y"], x @ w, strict=True)
 
 
 async def test_nodes_on_constants_run_at_load(steps):

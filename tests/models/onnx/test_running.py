@@ -8,12 +8,16 @@ from models.onnx.small_models import build, check, normal, ops_in, save
 from treadle import (
     DTypeError,
     InvalidArgumentError,
+    JobCancelledError,
     NotInitializedError,
     OutOfMemoryError,
     OutOfRangeError,
     ShapeError,
 )
 from treadle.models import OnnxModel
+from treadle.models.onnx.form import Graph, Node, Value
+from treadle.models.onnx.weights import Weights
+from treadle.serving import Scheduler
 from treadle_testkit import MockBackend
 
 pytestmark = pytest.mark.anyio
@@ -35,7 +39,8 @@ def anyio_backend():
 
 @pytest.fixture
 async def lookup(mock_backend, tmp_path):
-    async with OnnxModel(mock_backend, save(build(LOOKUP, table=normal(10, 8)), tmp_path)) as model:
+    path = save(build(LOOKUP, table=normal(10, 8)), tmp_path)
+    async with OnnxModel(mock_backend, path, warm=False) as model:
         yield model
 
 
@@ -60,6 +65,56 @@ async def test_a_wrong_input_shows_what_was_expected(lookup, inputs, error, word
     with pytest.raises(error, match=words) as raised:
         await lookup.run(inputs)
     assert "int64[batch, 2]" in str(raised.value)
+
+
+async def test_a_failed_run_names_an_axis_that_has_two_sizes(mock_backend, tmp_path):
+    text = "g(float[tokens] a, float[tokens] b) => (float[tokens] y) { y = Add(a, b) }"
+    async with OnnxModel(mock_backend, save(build(text), tmp_path)) as model:
+        with pytest.raises(ShapeError, match=r"'tokens' is 2 in 'a', but 3 in 'b'\. Add: "):
+            await model.run({"a": [1, 2], "b": [1, 2, 3]})
+        assert (await model.run({"a": [1, 2], "b": [1]}))["y"].tolist() == [2, 3]
+
+
+async def test_a_job_calls_the_model_directly(lookup, mock_backend):
+    async with Scheduler([mock_backend]) as scheduler:
+        outputs = await scheduler.run(lambda _: lookup({"ids": [[1, 9]]}))
+        with pytest.raises(ShapeError, match="must be int64"):
+            await scheduler.run(lambda _: lookup({"ids": [1, 9]}))
+    assert (outputs["y"] == normal(10, 8)[[1, 9]]).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "captured"),
+    [("3, 2", "float32[3, 2]"), ("N, 2", "float32[1, 2]"), ("N, M", "no graph")],
+)
+async def test_entering_compiles_for_shapes_that_it_knows(mock_backend, tmp_path, shape, captured):
+    text = f"g(float[{shape}] x) => (float[{shape}] y) {{ y = Relu(x) }}"
+    async with OnnxModel(mock_backend, save(build(text), tmp_path)) as model:
+        assert captured in model.graph
+
+
+async def test_a_model_that_fails_on_zeros_still_loads(mock_backend, tmp_path):
+    text = "g(int64[1] i) => (float[1] y) { j = Sub(i, offset)  y = Gather(table, j) }"
+    path = save(build(text, offset=100, table=[5.0, 6.0]), tmp_path)
+    async with OnnxModel(mock_backend, path) as model:
+        assert (await model.run({"i": [101]}))["y"].tolist() == [6]
+
+
+@pytest.mark.parametrize("step", ["put", "pack"])
+async def test_a_weight_stored_after_a_cancelled_load_is_freed(mock_backend, monkeypatch, step):
+    weights, store = Weights(mock_backend), mock_backend.weights
+
+    def late(name, *_):
+        weights.close()
+        return put(name, normal(99))
+
+    put = store.put
+    monkeypatch.setattr(store, step, late)
+    x, y = Value("x"), Value("y")
+    node = Node("treadle.Linear", [x, Value.of("w", normal(10, 10)), None], [y])
+    with pytest.raises(JobCancelledError):
+        weights.store(Graph([x], [node], [y]))
+    assert not len(store)
 
 
 async def test_an_index_out_of_range_fails_that_run_alone(lookup):

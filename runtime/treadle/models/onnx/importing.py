@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import onnx
@@ -36,9 +35,7 @@ MAX_DEPTH = 48
 """Of subgraphs and functions within each other."""
 
 
-@dataclass
-class Imported:
-    name: str
+class Imported(NamedTuple):
     graph: Graph
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
@@ -85,7 +82,7 @@ class _Importer:
             raise ModelError(f"{self._file.name} needs what Treadle lacks: {listed}")
         by_name = dict(zip((info.name for info in proto.output), graph.outputs, strict=True))
         graph.outputs = list(by_name.values())
-        return Imported(self._file.name, graph, inputs, outputs)
+        return Imported(graph, inputs, outputs)
 
     def _damaged(self, reason: str) -> WeightFileError:
         return WeightFileError(f"{self._file.name} is damaged: {reason}")

@@ -1,7 +1,7 @@
 """A model from an ONNX file."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from os import PathLike
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -12,19 +12,19 @@ from numpy.typing import ArrayLike, NDArray
 
 from treadle import (
     ComputeBackend,
-    DataType,
-    DTypeError,
     DTypeLike,
+    InvalidArgumentError,
     NotInitializedError,
+    OutOfMemoryError,
     QuantLike,
-    quant,
+    UnsupportedError,
 )
 from treadle.models.onnx.contract import Context
 from treadle.models.onnx.files import OnnxFile
 from treadle.models.onnx.importing import Imported, import_model
 from treadle.models.onnx.program import Program
-from treadle.models.onnx.rewrites import optimize
-from treadle.models.onnx.signature import TensorSpec, checked
+from treadle.models.onnx.rewrites import optimize, precision
+from treadle.models.onnx.signature import TensorSpec, checked, clashing_axis, shape_of_one
 from treadle.models.onnx.weights import Weights
 from treadle.models.threads import in_thread
 
@@ -41,6 +41,8 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
     It computes as the file says, unless `dtype` or `quantize` asks for faster products. A model
     that needs what Treadle lacks is refused on entering, with all of that listed. What describes
     the model is known only inside `async with`.
+
+    With `warm`, entering also compiles for a batch of one, if the file fixes every other axis.
     """
 
     def __init__(
@@ -50,14 +52,12 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
         *,
         quantize: QuantLike | None = None,
         dtype: DTypeLike | None = None,
+        warm: bool = True,
         progress: bool = True,
     ) -> None:
         self.backend = backend
-        self._source, self._progress = source, progress
-        self._quantize = None if quantize is None else quant.encodable(quantize)
-        self._dtype = None if dtype is None else DataType.parse(dtype)
-        if self._dtype is not None and not self._dtype.is_float:
-            raise DTypeError(f"a model's dtype must be a float type, got {self._dtype}")
+        self._source, self._warm, self._progress = source, warm, progress
+        self._quantize, self._dtype = precision.parse(quantize, dtype)
         self._state: _Loaded | None = None
 
     @asynccontextmanager
@@ -65,6 +65,10 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
         weights = Weights(self.backend)
         try:
             self._state = await self._load(weights)
+            if self._warm:
+                # Zeros may not suit the model. That is no reason to refuse the inputs that do.
+                with suppress(InvalidArgumentError, OutOfMemoryError, UnsupportedError):
+                    await self.backend.run(self._warm_up)
             yield self
         finally:
             if self._state is not None:
@@ -109,11 +113,28 @@ class OnnxModel(anyio.AsyncContextManagerMixin):
         """Every output, by its name. Cancelling stops the work."""
         return await self.backend.run(self._run, checked(inputs, self.inputs))
 
+    def __call__(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """As `run`, for a job of a scheduler or of `backend.run`, which cannot await. It blocks."""
+        return self._run(checked(inputs, self.inputs))
+
     def _run(self, arrays: list[NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        _, names, program = self._loaded
+        inputs, outputs, program = self._loaded
         on = Context(self.backend.ops, self.backend.factory, may_read=True)
-        results = program([on.tensor(array) for array in arrays])
+        try:
+            results = program([on.tensor(array) for array in arrays])
+        except InvalidArgumentError as error:
+            if clash := clashing_axis(arrays, inputs):
+                raise type(error)(f"run: {clash}. {error}") from error
+            raise
         return {
             name: result.copy() if isinstance(result, np.ndarray) else on.read(result)
-            for name, result in zip(names, results, strict=True)
+            for name, result in zip(outputs, results, strict=True)
         }
+
+    def _warm_up(self) -> None:
+        zeros = []
+        for spec in self.inputs.values():
+            if (shape := shape_of_one(spec)) is None:
+                return
+            zeros.append(self.backend.factory.zeros(shape, spec.dtype))
+        self._loaded.program.warm_up(zeros)

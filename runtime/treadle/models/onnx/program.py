@@ -111,9 +111,20 @@ class Program:
         self._compiled.close()
         self._constants = {}
 
-    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+    def warm_up(self, inputs: Sequence[Any]) -> None:
+        """Compile the first stretch, both op by op and as a graph.
+
+        What follows depends on the inputs' values. On made-up ones, a loop might never end.
+        """
+        for _ in range(2):
+            self._run_stretch(0, self._given(inputs))
+
+    def _given(self, inputs: Sequence[Any]) -> _Live:
         given = zip(self._inputs, inputs, strict=True)
-        live = {number: value for number, value in given if self._last_uses[number] >= 0}
+        return {number: value for number, value in given if self._last_uses[number] >= 0}
+
+    def __call__(self, inputs: Sequence[Any]) -> list[Any]:
+        live = self._given(inputs)
         at, end = 0, len(self._instructions)
         while at < end:
             at, made = self._run_stretch(at, {number: _plain(x) for number, x in live.items()})

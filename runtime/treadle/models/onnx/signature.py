@@ -48,6 +48,28 @@ def checked(given: Any, inputs: Mapping[str, TensorSpec]) -> list[Array]:
     return [_array(name, given[name], spec) for name, spec in inputs.items()]
 
 
+def clashing_axis(arrays: list[Array], inputs: Mapping[str, TensorSpec]) -> str | None:
+    """A named axis that has two sizes. It may explain a run that failed.
+
+    It cannot be refused beforehand, since many files give one name to unrelated axes.
+    """
+    first_seen: dict[str, tuple[str, int]] = {}
+    for (name, spec), array in zip(inputs.items(), arrays, strict=True):
+        for axis, size in zip(spec.shape or (), array.shape, strict=False):
+            if isinstance(axis, str):
+                other, other_size = first_seen.setdefault(axis, (name, size))
+                if size != other_size:
+                    return f"the axis {axis!r} is {other_size} in {other!r}, but {size} in {name!r}"
+    return None
+
+
+def shape_of_one(spec: TensorSpec) -> tuple[int, ...] | None:
+    """An input's shape in a batch of one. None if an axis after the first is dynamic."""
+    if spec.shape is None or not all(isinstance(size, int) for size in spec.shape[1:]):
+        return None
+    return tuple(size if isinstance(size, int) else 1 for size in spec.shape)
+
+
 def _takes(inputs: Mapping[str, TensorSpec]) -> str:
     listed = ", ".join(f"{name!r}: {spec}" for name, spec in inputs.items())
     return f"The model takes {listed or 'nothing'}"

@@ -4,10 +4,11 @@ from collections import Counter
 from os import PathLike
 from typing import NamedTuple
 
-from treadle import DataType, DTypeError, DTypeLike, QuantLike, QuantType, quant
+from treadle import DataType, DTypeLike, QuantLike, QuantType, quant
 from treadle.models.onnx.files import OnnxFile
 from treadle.models.onnx.form import HOST_SIZE, Node, Value
 from treadle.models.onnx.importing import import_model
+from treadle.models.onnx.rewrites import precision
 from treadle.models.onnx.signature import TensorSpec
 
 _FLOAT32_BYTES = 4
@@ -40,10 +41,7 @@ def summarize(
     source: str | PathLike[str], quantize: QuantLike | None = None, dtype: DTypeLike | None = None
 ) -> Summary:
     """As if for an `OnnxModel` with these options, and with its refusals. This blocks."""
-    qtype = None if quantize is None else quant.encodable(quantize)
-    narrow = None if dtype is None else DataType.parse(dtype)
-    if narrow is not None and not narrow.is_float:
-        raise DTypeError(f"a model's dtype must be a float type, got {narrow}")
+    qtype, narrow = precision.parse(quantize, dtype)
     model = import_model(OnnxFile(source))
     nodes = [node for graph in model.graph.walk() for node in graph.nodes]
     readers = {value: node for node in nodes for value in node.inputs}
@@ -63,7 +61,8 @@ def _weight(
     assert value.dtype is not None
     op, shape, count = reader.op if reader else "", value.sizes, value.size
     loads_as, packed = value.dtype, 0
-    if reader and op in ("MatMul", "Gemm") and reader.input(1) is value and len(shape) == 2:
+    is_matrix = len(shape) == 2 and value.dtype.is_float
+    if reader and op in ("MatMul", "Gemm") and reader.input(1) is value and is_matrix:
         rows, length = shape if reader.attributes.get("transB") else shape[::-1]
         if qtype and (found := quant.nearest_format(qtype, length)):
             nbytes = rows * quant.row_nbytes(found, length)

@@ -17,6 +17,8 @@ DTYPES: dict[int, DataType] = {
 }
 """By ONNX's number for each, as in the attribute `to`."""
 
+CODES = {dtype: code for code, dtype in DTYPES.items()}
+
 NIBBLES: dict[int, DataType] = {TensorProto.INT4: DataType.INT8, TensorProto.UINT4: DataType.UINT8}
 """The 4-bit types, and what a constant of each is widened to."""
 

@@ -1,6 +1,5 @@
 """Putting a model's constants where its nodes will read them."""
 
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,7 +27,7 @@ class Weights:
         self._store, self._prefix = backend.weights, f"onnx-{uuid.uuid4().hex[:6]}"
         self._memory = backend.memory
         self._names: list[str] = []
-        self._lock, self._is_closed = threading.Lock(), False
+        self._is_closed = False
 
     def check_room(self, graph: Graph) -> None:
         """Each constant passes through the host whole, so refuse one that is past the limit."""
@@ -52,26 +51,27 @@ class Weights:
         if value.size <= HOST_SIZE and value.qtype is None:
             return value.array().copy()
         name = f"{self._prefix}.{len(self._names)}.{value.name}"
+        self._names.append(name)
         weight: Any
         if value.qtype is None:
             weight = self._store.put(name, value.array())
         else:
             weight = self._store.put_quantized(name, value.array(), value.qtype, value.sizes)
-        try:
-            weight = self._store.pack(name) if pack else weight
-        finally:
-            with self._lock:
-                self._names.append(name)
+        self._stop_if_closed()
+        if pack:
+            weight = self._store.pack(name)
+            self._stop_if_closed()
+        return weight
+
+    def _stop_if_closed(self) -> None:
+        """`close` may have come before the last weight was stored, and so have missed it."""
         if self._is_closed:
             self.close()
             raise JobCancelledError("loading the model was cancelled")
-        return weight
 
     def close(self) -> None:
         """A `store` that is still running stops, and frees its last weight itself."""
-        with self._lock:
-            self._is_closed = True
-            names, self._names = self._names, []
-        for name in names:
+        self._is_closed = True
+        for name in self._names:
             with suppress(WeightNotFoundError):
                 self._store.remove(name)

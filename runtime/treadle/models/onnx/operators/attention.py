@@ -1,14 +1,15 @@
 """Attention: ONNX's operator, and the one that stands for what exporters spell out."""
 
 from functools import reduce
-from math import inf, nan, prod
+from math import inf, nan
 from typing import Any, Literal
 
 import numpy as np
 
 from treadle import DataType, TensorLike
 from treadle.models.onnx.contract import FLOATS, Context, Either, Host, Tensor, operator
-from treadle.models.onnx.operators.norms import softmax
+from treadle.models.onnx.operators.norms import as_rows, softmax
+from treadle.models.onnx.operators.shapes import with_sizes_copied
 
 _WIDEST_HEAD = 256
 """That `ops.attention` takes on every backend."""
@@ -83,17 +84,16 @@ def _times(on: Context, x: TensorLike, factor: Any) -> tuple[TensorLike, float]:
     return (x if factor is None else x * on.tensor(factor)), 1.0
 
 
-def _nan_where_all_hidden(on: Context, bias: Tensor) -> Tensor:
-    """A row of NaN in a bias makes that query's result NaN. Layers that share one share this."""
-    largest = on.ops.max(bias, -1, keepdims=True) if bias.ndim else bias
-    return on.ops.where(largest == -inf, nan, bias)
+def _is_all_hidden(on: Context, bias: Tensor) -> Tensor:
+    """For each query."""
+    return (on.ops.max(bias, -1, keepdims=True) if bias.ndim else bias) == -inf
 
 
 @operator("treadle.Attention")
 def spelled_out(
     on: Context,
     q: Tensor,
-    keys_turned: Tensor,
+    k_transposed: Tensor,
     v: Tensor,
     mask: Tensor | None,
     bias: Tensor | None,
@@ -103,56 +103,70 @@ def spelled_out(
     scale: float,
     axis: int,
     flattens: bool,
+    filler: float,
     masks_nothing: bool,
-    gives_nan: bool,
+    bias_is_finite: bool,
+    guard: Literal["nan", "hidden"] | None,
 ) -> Tensor:
-    """`softmax(q @ keys_turned * scale + bias) @ v`, on whatever shapes those have.
+    """`softmax(where(mask, q @ k_transposed * scale + bias, filler)) @ v`, on any shapes.
 
-    Before opset 13, a softmax `flattens` the axes from `axis` on. A query that sees no key gives
-    zeros, unless `gives_nan`.
+    Before opset 13, a softmax `flattens` the axes from `axis` on. After the softmax, the file's
+    `guard` puts zeros in the place of each NaN, or of each row whose keys are all hidden.
     """
     ops = on.ops
     q, q_scale = _times(on, q, q_factor)
-    keys_turned, k_scale = _times(on, keys_turned, k_factor)
+    k_transposed, k_scale = _times(on, k_transposed, k_factor)
     scale *= q_scale * k_scale
-    scores = (*q.shape[:-1], keys_turned.shape[-1])
-    if (
+    shape = (*q.shape[:-1], k_transposed.shape[-1])
+    is_fusable = (
         q.ndim in (3, 4)
+        and all(shape)
         and axis in (-1, q.ndim - 1)
-        and q.shape[:-2] == keys_turned.shape[:-2] == v.shape[:-2]
+        and q.shape[:-2] == k_transposed.shape[:-2] == v.shape[:-2]
         and max(q.shape[-1], v.shape[-1]) <= _WIDEST_HEAD
-        and all(x is None or np.broadcast_shapes(x.shape, scores) == scores for x in (mask, bias))
-    ):
-        parts = [x if x.ndim == 4 else x[None] for x in (q, keys_turned.mT, v)]
-        mask, bias = (None, None) if masks_nothing else (mask, bias)
-        gives_nan = gives_nan and all(scores)
-        if gives_nan and bias is not None:
-            bias = _nan_where_all_hidden(on, bias)
-        y = ops.attention(parts[0], parts[1], parts[2], mask, scale=scale, bias=bias)
-        if gives_nan and mask is not None:
-            y = ops.where(ops.any(mask, -1, keepdims=True) if mask.ndim else mask, y, nan)
-        return y if q.ndim == 4 else y[0]
+        and all(x is None or np.broadcast_shapes(x.shape, shape) == shape for x in (mask, bias))
+    )
+    if is_fusable:
+        mask = None if masks_nothing else mask
+        if bias is not None and not (guard or bias_is_finite):
+            # A row of NaN in a bias makes that query's result NaN. Layers share this work.
+            bias = ops.where(_is_all_hidden(on, bias), nan, bias)
+        q4, k4, v4 = (x if x.ndim == 4 else x[None] for x in (q, k_transposed.mT, v))
+        y = ops.attention(q4, k4, v4, mask, scale=scale, bias=bias)
+        y = y if q.ndim == 4 else y[0]
+        if guard == "nan":
+            # Zero weights give zeros, but for a column of `v` that is itself not finite.
+            y = ops.where(ops.isnan(y), ops.mean(v, -2, keepdims=True) * 0.0, y)
+        if mask is not None and not (guard and filler == -inf):
+            # `ops.attention` gives zeros to a query that sees no key. Equal scores give the mean.
+            unseeing = nan if filler == -inf else ops.mean(v, -2, keepdims=True)
+            y = ops.where(ops.any(mask, -1, keepdims=True) if mask.ndim else mask, y, unseeing)
+        return y
 
-    x = on.cast(ops.matmul(q, keys_turned), "float32") * scale
-    x = x if bias is None else x + bias
-    x = x if mask is None else ops.where(mask, x, -inf)
-    rows = x.reshape((*x.shape[:axis], prod(x.shape[axis:]))) if flattens else x
-    shares = softmax(on, rows, axis) if gives_nan else ops.softmax(rows, axis)
-    return ops.matmul(on.cast(shares.reshape(x.shape), v.dtype), v)
+    scores = on.cast(ops.matmul(q, k_transposed), "float32") * scale
+    scores = scores if bias is None else scores + bias
+    scores = scores if mask is None else ops.where(mask, scores, filler)
+    rows = as_rows(scores, axis) if flattens else scores
+    probs = ops.softmax(rows, axis) if guard else softmax(on, rows, axis)
+    probs = probs.reshape(scores.shape)
+    if guard == "nan":
+        probs = ops.where(ops.isnan(probs), 0.0, probs)
+    elif guard and bias is not None:
+        probs = ops.where(_is_all_hidden(on, bias), 0.0, probs)
+    return ops.matmul(on.cast(probs, v.dtype), v)
 
 
 @operator("treadle.TurnMatrices")
 def turn_matrices(on: Context, x: Tensor, stacked: Host, final: Host) -> Tensor:
     """Reshape to a stack of matrices, transpose each, and reshape. Where it can, it only views."""
-    stack = _resolved(stacked, x.shape)
+    stack = _reshaped(x.shape, stacked)
     turned = (*stack[:-2], stack[-1], stack[-2])
-    shape = _resolved(final, turned)
+    shape = _reshaped(turned, final)
     if stack[-2:] == x.shape[-2:] and shape == x.mT.shape:
         return x.mT
     return x.reshape(stack).mT.reshape(shape)
 
 
-def _resolved(shape: Host, before: tuple[int, ...]) -> tuple[int, ...]:
-    """`Reshape`'s result. A size of 0 is copied, and -1 takes what is left."""
-    sizes = [size or before[axis] for axis, size in enumerate(shape.tolist())]
-    return np.broadcast_to(0, before).reshape(sizes).shape
+def _reshaped(before: tuple[int, ...], shape: Host) -> tuple[int, ...]:
+    """The shape of `Reshape`'s result."""
+    return np.broadcast_to(0, before).reshape(with_sizes_copied(shape, before)).shape

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from treadle import ShapeError
 from treadle.models.onnx.contract import Context, Either, Tensor, operator
 from treadle.models.onnx.form import Node
+from treadle.models.onnx.operators.products import matmul
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"{_TERM}(,{_TERM})*(->{_TERM})?")
@@ -70,10 +71,7 @@ def _product(on: Context, a: _Term, b: _Term, needed: set[str]) -> _Term:
         )
         for term, outer in ((a, rows), (b, columns))
     )
-    if left.dtype.is_float:
-        result = on.ops.matmul(left, right, transpose_b=True)
-    else:
-        result = on.ops.sum(left[:, :, None] * right[:, None], -1)
+    result = matmul(on, left, right.mT)
     return _Term(result.reshape(a.sizes(batch + rows) + b.sizes(columns)), batch + rows + columns)
 
 

@@ -8,7 +8,7 @@ from treadle.models.onnx.contract import Context, Either, Tensor, operator
 from treadle.models.onnx.operators.arguments import axis_of, spread
 
 
-def _as_rows(x: Tensor, axis: int) -> Tensor:
+def as_rows(x: Tensor, axis: int) -> Tensor:
     """With `axis` and all after it taken as one."""
     axis = axis_of(axis, x.ndim)
     return x.reshape((*x.shape[:axis], prod(x.shape[axis:])))
@@ -40,7 +40,7 @@ def _log_softmax(on: Context, x: Tensor, axis: int) -> Either:
 def _register(name: str, function: Callable[[Context, Tensor, int], Tensor]) -> None:
     @operator(name)
     def from_the_axis_on(on: Context, x: Tensor, *, axis: int = 1) -> Tensor:
-        return function(on, _as_rows(x, axis), -1).reshape(x.shape)
+        return function(on, as_rows(x, axis), -1).reshape(x.shape)
 
     @operator(name, since=13)
     def along_the_axis(on: Context, x: Tensor, *, axis: int = -1) -> Tensor:
@@ -64,7 +64,7 @@ def layer_norm(
     stash_type: Literal[1] = 1,
 ) -> Tensor:
     """A node that also gives its statistics runs by ONNX's definition."""
-    rows = _as_rows(x, axis)
+    rows = as_rows(x, axis)
     width = rows.shape[-1:]
     if all(each is None or each.shape == x.shape[axis:] for each in (scale, bias)):
         shift = None if bias is None else bias.reshape(width)
@@ -83,7 +83,7 @@ def rms_norm(
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> Either:
-    rows = _as_rows(x, axis)
+    rows = as_rows(x, axis)
     width = rows.shape[-1:]
     if scale.shape == x.shape[axis:] and scale.dtype is x.dtype:
         return on.ops.rms_norm(rows, scale.reshape(width), epsilon).reshape(x.shape)

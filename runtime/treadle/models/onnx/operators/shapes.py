@@ -30,12 +30,17 @@ def has_element(on: Context, x: Either | None = None) -> Host:
     return np.array(x is not None)
 
 
+def with_sizes_copied(shape: Host, before: tuple[int, ...]) -> list[int]:
+    """To `Reshape`, a size of 0 means the input's size along the same axis."""
+    sizes = shape.tolist()
+    if 0 in sizes[len(before) :]:
+        raise ShapeError(f"a 0 in {sizes} copies the size of an axis that {before} lacks")
+    return [size or before[axis] for axis, size in enumerate(sizes)]
+
+
 @operator("Reshape", host=True)
 def reshape(on: Context, x: Tensor, shape: Host, *, allowzero: int = 0) -> Tensor:
-    sizes = shape.tolist()
-    if not allowzero:
-        sizes = [size or x.shape[axis] for axis, size in enumerate(sizes)]
-    return x.reshape(sizes)
+    return x.reshape(shape.tolist() if allowzero else with_sizes_copied(shape, x.shape))
 
 
 @operator("Flatten", host=True)

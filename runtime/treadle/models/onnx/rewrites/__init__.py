@@ -24,6 +24,7 @@ def optimize(
         {"Add": functions.layer_norm, "Mul": functions.gelu}
         | {"Reshape": functions.group_norm, "Sub": functions.log_softmax},
     )
+    rewrite(graph, {"Mul": functions.rms_norm})
     rewrite(graph, {"MatMul": attention.attention, "Reshape": attention.turned_keys})
     rewrite(
         graph,

@@ -2,17 +2,28 @@
 
 from collections.abc import Sequence
 from math import inf, isfinite
-
-import numpy as np
+from typing import NamedTuple
 
 from treadle.models.onnx.form import Node, Value
 from treadle.models.onnx.rewrites.functions import reduced
 from treadle.models.onnx.rewrites.rewriter import Rewriter, number
 
-_GUARDED = "Where", [("IsNaN", "shares"), ("Equal", "largest_bias", "hidden")], "zero", "shares"
-"""PyTorch's and ONNX's zeros for a query that sees no key. `ops.attention` gives those too."""
+_GUARDED = "Where", [("IsNaN", "probs"), ("Equal", "largest_bias", "hidden")], "zero", "probs"
+"""PyTorch's and ONNX's ways to give zeros to a query that sees no key."""
 _SWAMPS_ANY_SCORE = -1e30
-"""Adding a score to a number below this leaves it as it is."""
+"""Beside any real score, one below this gets no weight at all."""
+
+
+class _Masking(NamedTuple):
+    """What happens between the scaled product and the softmax."""
+
+    scores: Value | None
+    bias: Value | None = None
+    mask: Value | None = None
+    """True for the keys that a query sees."""
+    filler: float = -inf
+    """The score of the other keys."""
+    masks_nothing: bool = False
 
 
 def _unscaled(rewriter: Rewriter, value: Value | None) -> tuple[Value | None, float]:
@@ -34,21 +45,34 @@ def _split_off_root(rewriter: Rewriter, value: Value | None) -> Sequence[Value |
     return node.inputs if node and rewriter.producer(node.inputs[1], "Sqrt") else (value, None)
 
 
-def _split_off_bias(rewriter: Rewriter, biased: Value | None) -> tuple[Value | None, Value | None]:
-    """The scores, and what is added to them."""
-    if node := rewriter.sole_producer(biased, "Add"):
+def _masking(rewriter: Rewriter, masked: Value | None) -> _Masking:
+    if node := rewriter.sole_producer(masked, "Add"):
         for scores, bias in node.inputs, node.inputs[::-1]:
             if rewriter.sole_producer(_unscaled(rewriter, scores)[0], "MatMul"):
-                return scores, bias
-    if (node := rewriter.sole_producer(biased, "Where")) and node.output.dtype:
-        condition, *options = node.inputs
-        for kept in 0, 1:
-            filler = number(options[1 - kept])
-            if filler is not None and filler <= _SWAMPS_ANY_SCORE:
-                scores = options[kept]
-                options[kept] = Value.of("zero", np.zeros((), node.output.dtype.numpy))
-                return scores, rewriter.add("Where", [condition, *options], node.output)
-    return biased, None
+                return _Masking(scores, bias)
+    if (node := rewriter.sole_producer(masked, "Where")) and (condition := node.inputs[0]):
+        _, if_true, if_false = node.inputs
+        if (filler := number(if_false)) is not None and filler <= _SWAMPS_ANY_SCORE:
+            return _Masking(if_true, None, condition, filler, _is_all_true(rewriter, condition))
+        if (filler := number(if_true)) is not None and filler <= _SWAMPS_ANY_SCORE:
+            negation = rewriter.producer(condition, "Not")
+            seen = (
+                negation.inputs[0] if negation else rewriter.add_once("Not", [condition], condition)
+            )
+            return _Masking(if_false, None, seen, filler)
+    return _Masking(masked)
+
+
+def _bias_as_mask(rewriter: Rewriter, masking: _Masking) -> _Masking:
+    """A bias that is either 0 or `-inf` is a mask, which costs less."""
+    choice = rewriter.producer(masking.bias, "Where")
+    if choice is None or number(choice.inputs[1]) != 0:
+        return masking
+    condition, filler = choice.inputs[0], number(choice.inputs[2])
+    masks_nothing = _is_all_true(rewriter, condition)
+    if filler == -inf or (masks_nothing and filler is not None):
+        return _Masking(masking.scores, mask=condition, masks_nothing=masks_nothing)
+    return masking
 
 
 def _is_all_true(rewriter: Rewriter, flags: Value | None) -> bool:
@@ -65,43 +89,39 @@ def _is_finite(rewriter: Rewriter, bias: Value | None) -> bool:
 
 
 def attention(rewriter: Rewriter, node: Node) -> Value | None:
-    shares, v = node.inputs
-    guarded = next(rewriter.matches(shares, _GUARDED), None)
-    if guarded and number(guarded["zero"]) == 0 and rewriter.sole_producer(shares, "Where"):
-        softmax = rewriter.producer(guarded["shares"], "Softmax")
+    probs, v = node.inputs
+    guard = next(rewriter.matches(probs, _GUARDED), None)
+    if guard and number(guard["zero"]) == 0 and rewriter.sole_producer(probs, "Where"):
+        softmax = rewriter.producer(guard["probs"], "Softmax")
     else:
-        softmax = rewriter.sole_producer(shares, "Softmax")
+        softmax = rewriter.sole_producer(probs, "Softmax")
     if softmax is None:
         return None
-    scores, bias = _split_off_bias(rewriter, softmax.inputs[0])
-    if guarded and "largest_bias" in guarded:
-        largest = reduced(rewriter, guarded["largest_bias"], "ReduceMax")
-        if largest != (bias, -1) or number(guarded["hidden"]) != -inf:
+    masking = _masking(rewriter, softmax.inputs[0])
+    if guard and "largest_bias" in guard:
+        largest = reduced(rewriter, guard["largest_bias"], "ReduceMax")
+        if largest != (masking.bias, -1) or number(guard["hidden"]) != -inf:
             return None
-    scores, scale = _unscaled(rewriter, scores)
+    scores, scale = _unscaled(rewriter, masking.scores)
     product = rewriter.sole_producer(scores, "MatMul")
     if product is None:
         return None
     (q, q_scale), (k, k_scale) = (_unscaled(rewriter, value) for value in product.inputs)
     (q, q_factor), (k, k_factor) = _split_off_root(rewriter, q), _split_off_root(rewriter, k)
 
-    gives_nan = not (guarded or _is_finite(rewriter, bias))
-    mask, masks_nothing = None, False
-    if (choice := rewriter.producer(bias, "Where")) and number(choice.inputs[1]) == 0:
-        condition, _, filler = choice.inputs
-        masks_nothing = _is_all_true(rewriter, condition)
-        if number(filler) == -inf or (masks_nothing and number(filler) is not None):
-            mask, bias = condition, None
+    masking = _bias_as_mask(rewriter, masking)
     flattens = softmax.opset < 13
     return rewriter.add(
         "treadle.Attention",
-        [q, k, v, mask, bias, q_factor, k_factor],
+        [q, k, v, masking.mask, masking.bias, q_factor, k_factor],
         node.output,
         scale=scale * q_scale * k_scale,
         axis=softmax.attributes.get("axis", 1 if flattens else -1),
         flattens=flattens,
-        masks_nothing=masks_nothing,
-        gives_nan=gives_nan,
+        filler=masking.filler,
+        masks_nothing=masking.masks_nothing,
+        bias_is_finite=_is_finite(rewriter, masking.bias),
+        guard=None if not guard else "hidden" if "largest_bias" in guard else "nan",
     )
 
 

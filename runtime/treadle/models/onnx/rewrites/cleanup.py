@@ -10,7 +10,7 @@ from treadle.models.onnx.contract import Context, Split, find
 from treadle.models.onnx.form import HOST_SIZE, Node, Value
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
 from treadle.models.onnx.steps import Step
-from treadle.models.onnx.tensors import DTYPES
+from treadle.models.onnx.tensors import CODES, DTYPES
 
 _MOST_GROWTH = 8
 _ALWAYS_FOLDED = 1 << 16
@@ -28,8 +28,9 @@ def needless_cast(rewriter: Rewriter, node: Node) -> Value | None:
 
 def cast_like(rewriter: Rewriter, node: Node) -> Value | None:
     """As a plain cast, it folds even if the value that gives its type is no constant."""
-    codes = [code for code, dtype in DTYPES.items() if dtype is node.output.dtype]
-    return rewriter.add("Cast", node.inputs[:1], node.output, to=codes[0]) if codes else None
+    if (dtype := node.output.dtype) is None:
+        return None
+    return rewriter.add("Cast", node.inputs[:1], node.output, to=CODES[dtype])
 
 
 def merging_repeats() -> Rule:

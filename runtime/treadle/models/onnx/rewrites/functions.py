@@ -70,6 +70,23 @@ def layer_norm(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
+_ROOT = "Sqrt", ("Add", "mean_square", "epsilon")
+_RMS_NORM = (
+    "Mul",
+    [("Div", "x", _ROOT), ("Mul", "x", [("Div", 1, _ROOT), ("Reciprocal", _ROOT)])],
+    "weight",
+)
+
+
+def rms_norm(rewriter: Rewriter, node: Node) -> Value | None:
+    for found in rewriter.matches(node.output, _RMS_NORM):
+        x, weight, epsilon = found["x"], found["weight"], number(found["epsilon"])
+        squares = rewriter.matches(_averaged(rewriter, found["mean_square"]), _SQUARE)
+        if epsilon and epsilon > 0 and _is_row(weight) and any(s["x"] is x for s in squares):
+            return rewriter.add("RMSNormalization", [x, weight], node.output, epsilon=epsilon)
+    return None
+
+
 def log_softmax(rewriter: Rewriter, node: Node) -> Value | None:
     """Step by step, its sum rounds away all that a likely class's result is made of."""
     found = rewriter.match(node, ("Sub", ("Sub", "x", "largest"), ("Log", "sum")))

@@ -3,13 +3,21 @@
 from collections.abc import Callable
 from functools import cache
 
-from treadle import DataType, QuantType, quant
+from treadle import DataType, DTypeError, DTypeLike, QuantLike, QuantType, quant
 from treadle.models.onnx.form import HOST_SIZE, Node, Value
 from treadle.models.onnx.rewrites.products import LINEAR
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
-from treadle.models.onnx.tensors import DTYPES
+from treadle.models.onnx.tensors import CODES
 
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+def parse(
+    quantize: QuantLike | None, dtype: DTypeLike | None
+) -> tuple[QuantType | None, DataType | None]:
+    """A user's two options, checked."""
+    narrow = None if dtype is None else DataType.parse(dtype)
+    if narrow is not None and not narrow.is_float:
+        raise DTypeError(f"a model's dtype must be a float type, got {narrow}")
+    return None if quantize is None else quant.encodable(quantize), narrow
 
 
 def quantizing(wanted: QuantType) -> Rule:
@@ -46,7 +54,7 @@ def narrowing(dtype: DataType, with_convolutions: bool) -> dict[str, Rule]:
         return Value(weight.name, dtype, weight.shape, lambda: weight.array().astype(dtype.numpy))
 
     def cast(rewriter: Rewriter, value: Value, to: DataType) -> Value:
-        return rewriter.add_once("Cast", [value], Value(value.name, to), to=_CODES[to])
+        return rewriter.add_once("Cast", [value], Value(value.name, to), to=CODES[to])
 
     def narrowed(rewriter: Rewriter, value: Value) -> Value:
         if value.is_constant:
@@ -56,7 +64,7 @@ def narrowing(dtype: DataType, with_convolutions: bool) -> dict[str, Rule]:
     def converting(count: int) -> Callable[[Rewriter, Node], Value | None]:
         def convert(rewriter: Rewriter, node: Node) -> Value | None:
             own, operands = node.output.dtype, [x for x in node.inputs[:count] if x]
-            if own is None or own is dtype or any(x.qtype for x in operands):
+            if own is None or own is dtype or not own.is_float or any(x.qtype for x in operands):
                 return None
             inputs = [*(narrowed(rewriter, x) for x in operands), *node.inputs[count:]]
             result = rewriter.add(node.op, inputs, Value(node.name, dtype), **node.attributes)

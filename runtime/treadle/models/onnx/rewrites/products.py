@@ -25,6 +25,8 @@ def as_product(node: Node) -> Product | None:
     x, weight, bias, settings = node.input(0), node.input(1), node.input(2), node.attributes
     if weight is None or weight.shape is None or len(weight.shape) != 2 or not all(weight.shape):
         return None
+    if weight.dtype is not None and not weight.dtype.is_float:
+        return None
     if settings.get("transA") or settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1:
         return None
     is_turned = not settings.get("transB")
