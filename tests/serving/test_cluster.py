@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
@@ -20,7 +21,7 @@ from serving.jobs import Call, where
 from split import pipeline
 from treadle import BackendRequirements as Needs
 from treadle.models import LanguageModel
-from treadle.serving import NothingFitsError, Scheduler, WorkerLostError, background
+from treadle.serving import NothingFitsError, Scheduler, WorkerLostError, background, kept
 from treadle.serving.cluster import WorkerSpec, start_workers
 from treadle.serving.cluster.devices import as_named_here
 from treadle_testkit import MockBackend, write_checkpoint
@@ -41,9 +42,19 @@ def anyio_backend():
 @pytest.fixture(scope="module")
 async def workers():
     """Two mock GPUs, on a Ray with room for the workers that tests add."""
+
+    @asynccontextmanager
+    async def holding_two(backend):
+        await jobs.load_two(backend)
+        kept(backend)["entered"] = True
+        try:
+            yield
+        finally:
+            kept(backend)["entered"] = False
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 3, "GPU": 2}')
-        async with start_workers([mock_gpu("t4"), mock_gpu("h100")]) as workers:
+        async with start_workers([mock_gpu("t4"), mock_gpu("h100", holding_two)]) as workers:
             yield workers
 
 
@@ -172,6 +183,10 @@ async def test_a_setup_that_exits_fails_the_start(workers, kind):
     with anyio.fail_after(60), pytest.raises(treadle.JobAbortedError, match=kind.__name__):
         async with start_workers([mock_gpu("l4", leave)]):
             pass
+
+
+async def test_a_setup_that_is_a_context_manager_stays_entered(scheduler):
+    assert await scheduler.run(lambda backend: kept(backend)["entered"], weights="h100")
 
 
 async def test_cancelling_stops_the_remote_compute(workers, tmp_path):

@@ -1,10 +1,11 @@
-"""The far end: a Ray actor that owns one backend."""
+"""The worker's side: a Ray actor that owns one backend."""
 
 import math
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import anyio
 import ray
@@ -22,6 +23,10 @@ from treadle_interfaces import (
     InvalidArgumentError,
 )
 
+Setup: TypeAlias = Callable[
+    [ComputeBackend], Awaitable[object] | AbstractAsyncContextManager[object]
+]
+
 
 @dataclass(frozen=True)
 class WorkerSpec:
@@ -32,8 +37,9 @@ class WorkerSpec:
     gpus: float = 0
     options: Mapping[str, Any] = field(default_factory=dict)
     """For `registry.create`, such as `memory_limit`."""
-    setup: Callable[[ComputeBackend], Awaitable[object]] | None = None
-    """Loads the weights. The worker takes no job until this has returned."""
+    setup: Setup | None = None
+    """Loads the weights, before the worker takes a job. What it returns is awaited or, if it is a
+    context manager, entered. That is never left, since a worker ends by being killed."""
     factory: registry.BackendFactory | None = None
     """Registered as `backend` in the worker's process, for one that has no entry point."""
     name: str | None = None
@@ -45,7 +51,7 @@ class WorkerSpec:
             )
 
 
-class Introduction(NamedTuple):
+class Identity(NamedTuple):
     """What stays the same until the actor restarts, perhaps on another GPU."""
 
     capabilities: BackendCapabilities
@@ -66,10 +72,11 @@ class Actor:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
         self._worker: LocalWorker | None = None
+        self._entered = AsyncExitStack()
         self._scopes: dict[int, anyio.CancelScope] = {}
         self._last_cancelled = -1
 
-    async def start(self) -> tuple[Introduction, Report]:
+    async def start(self) -> tuple[Identity, Report]:
         if self._worker is None:
             try:
                 self._worker = await self._set_up()
@@ -78,8 +85,8 @@ class Actor:
             except BaseException as error:  # It would end the actor's loop, and nothing answers.
                 raise aborted("the worker's setup", error) from error
         worker = self._worker
-        introduction = Introduction(worker.capabilities(), worker.driven_device(), visible_gpus())
-        return introduction, await self.report()
+        identity = Identity(worker.capabilities(), worker.driven_device(), visible_gpus())
+        return identity, await self.report()
 
     async def _set_up(self) -> LocalWorker:
         spec = self._spec
@@ -90,7 +97,11 @@ class Actor:
         backend = registry.create(spec.backend, **spec.options)
         await backend.initialize()
         if spec.setup is not None:
-            await spec.setup(backend)
+            loading = spec.setup(backend)
+            if isinstance(loading, Awaitable):
+                await loading
+            else:
+                await self._entered.enter_async_context(loading)
         return LocalWorker(backend, spec.backend)
 
     async def report(self) -> Report:
@@ -106,7 +117,9 @@ class Actor:
         if number > self._last_cancelled:
             try:
                 with self._scopes.setdefault(number, anyio.CancelScope()):
-                    result = await self._worker.execute(lambda *all: pack(fn(*all)), unpack(args))
+                    result = await self._worker.execute(
+                        lambda *given: pack(fn(*given)), unpack(args)
+                    )
             finally:
                 del self._scopes[number]
         return result, await self.report()
@@ -117,7 +130,7 @@ class Actor:
         if number in self._scopes:
             self._scopes[number].cancel()
 
-    async def outlive(self) -> None:
+    async def wait_for_death(self) -> None:
         """Never returns, so the call fails exactly when this process dies."""
         await anyio.sleep_forever()
 

@@ -23,28 +23,28 @@ from treadle_interfaces import BackendUnavailableError
 
 
 class _Membership:
-    """A process has one Ray, which its blocks share. The methods run on `host`, so in turn."""
+    """A process has one Ray, which its blocks share. The methods run on `thread`, in turn."""
 
     def __init__(self) -> None:
-        self.host = jobs.Worker("treadle-ray")
+        self.thread = jobs.Worker("treadle-ray")
         self._blocks: dict[object, Sequence[WorkerSpec]] = {}
-        self._ours = self._private = False
+        self._must_shut_down = self._is_private = False
 
     def join(self, block: object, specs: Sequence[WorkerSpec], address: str | None) -> None:
-        # Or any call after Ray has stopped would start a default one, which probes the network.
+        # Left on, this makes any call after Ray has stopped start a Ray that probes the network.
         # The switch is read first, so that a release that renames it is an error.
         if auto_init_hook.enable_auto_connect:
             auto_init_hook.enable_auto_connect = False
         self._blocks[block] = specs
         # Linux ends Ray's processes when the thread that started them ends, so this one stays.
-        self.host.linger(True)
+        self.thread.linger(True)
         if not ray.is_initialized():
-            self._ours, self._private = True, not address
+            self._must_shut_down, self._is_private = True, not address
             if address:
                 ray.init(address)
             else:
-                _go_private(specs)
-        elif self._private:
+                _start_private_ray(specs)
+        elif self._is_private:
             self._require_room()
 
     def _require_room(self) -> None:
@@ -61,9 +61,10 @@ class _Membership:
     def leave(self, block: object) -> None:
         self._blocks.pop(block, None)
         if not self._blocks:
-            self.host.linger(False)
-            ours, self._ours, self._private = self._ours, False, False
-            if ours:
+            self.thread.linger(False)
+            self._is_private = False
+            if self._must_shut_down:
+                self._must_shut_down = False
                 ray.shutdown(wait_for_processes=True)
 
 
@@ -83,12 +84,12 @@ async def start_workers(
     """
     require_positive("start_workers", workers=len(specs))
     async with AsyncExitStack() as stack:
-        host, leave = _membership.host, partial(_membership.leave, stack)
-        stack.push_async_callback(host.call, leave, cancellable=False)
-        await host.call(partial(_membership.join, stack, specs, address))
+        thread, leave = _membership.thread, partial(_membership.leave, stack)
+        stack.push_async_callback(thread.call, leave, cancellable=False)
+        await thread.call(partial(_membership.join, stack, specs, address))
         workers = []
         for at, spec in enumerate(specs):
-            actor = await host.call(partial(create_actor, spec))
+            actor = await thread.call(partial(create_actor, spec))
             workers.append(RayWorker(actor, spec.name or f"ray-{spec.backend}-{at}"))
             stack.push_async_callback(workers[-1].stop)
         for worker in workers:
@@ -99,7 +100,7 @@ async def start_workers(
             yield list(workers)
 
 
-def _go_private(specs: Sequence[WorkerSpec]) -> None:
+def _start_private_ray(specs: Sequence[WorkerSpec]) -> None:
     """Start a Ray that listens on loopback and contacts nothing else.
 
     Ray has no option for two of these settings. `patch` raises if a release renames what it

@@ -1,4 +1,4 @@
-"""The near end: an actor, as the scheduler sees it."""
+"""The scheduler's side: a `Worker` that sends its jobs to an actor."""
 
 import logging
 from collections.abc import Callable, Container
@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from treadle.core import jobs
-from treadle.serving.cluster.actor import Introduction, Report
+from treadle.serving.cluster.actor import Identity, Report
 from treadle.serving.cluster.devices import as_named_here
 from treadle.serving.cluster.parcels import pack, unpack
 from treadle.serving.errors import WorkerLostError
@@ -27,7 +27,7 @@ _JOB_POLL_SECONDS, _WATCH_POLL_SECONDS = 0.005, 0.2
 class RayWorker(Worker):
     """Talks to its actor from threads, so that it suits any event loop and never blocks one."""
 
-    _introduction: Introduction
+    _identity: Identity
     _report: Report
 
     def __init__(self, actor: Any, name: str) -> None:
@@ -35,10 +35,10 @@ class RayWorker(Worker):
         self.name, self._actor = name, actor
         self._label = f"worker {name!r}"
         """For errors. It gains the device once the actor has said which that is."""
-        self._courier = jobs.Worker(f"treadle-{name}")
-        self._sentry = jobs.Worker(f"treadle-{name}-sentry")
-        self._numbers = count()
-        self._loss: str | None = None
+        self._job_thread = jobs.Worker(f"treadle-{name}")
+        self._watch_thread = jobs.Worker(f"treadle-{name}-watch")
+        self._job_numbers = count()
+        self._unready_reason: str | None = None
         self._watch = anyio.CancelScope()
         self._starting = actor.start.remote()
 
@@ -47,28 +47,28 @@ class RayWorker(Worker):
         return self._report.weights
 
     def capabilities(self) -> BackendCapabilities:
-        return self._introduction.capabilities
+        return self._identity.capabilities
 
     def driven_device(self) -> Device:
-        return as_named_here(self._introduction.device, self._introduction.visible_gpus)
+        return as_named_here(self._identity.device, self._identity.visible_gpus)
 
     def status(self) -> BackendStatus:
         """As of the last job's end, but for readiness and the job counts, which are live."""
         live: dict[str, Any] = {
-            "jobs_queued": self._courier.queued,
-            "jobs_running": self._courier.running,
+            "jobs_queued": self._job_thread.queued,
+            "jobs_running": self._job_thread.running,
         }
-        if self._loss is not None:
-            live |= {"is_ready": False, "last_error": self._loss}
+        if self._unready_reason is not None:
+            live |= {"is_ready": False, "last_error": self._unready_reason}
         return self._report.status.model_copy(update=live)
 
     async def started(self) -> None:
         """Wait for the first start, which is already under way, and raise what it raised."""
-        await self._meet(self._starting)
-        self._courier.linger(True)
+        await self._await_start(self._starting)
+        self._job_thread.linger(True)
 
-    async def _meet(self, starting: Any) -> None:
-        self._introduction, self._report = await self._wait(starting)
+    async def _await_start(self, starting: Any) -> None:
+        self._identity, self._report = await self._wait(starting)
         self._label = f"worker {self.name!r} on {self.driven_device()}"
 
     async def supervise(self) -> None:
@@ -76,38 +76,38 @@ class RayWorker(Worker):
         while True:
             with anyio.CancelScope() as self._watch:
                 try:
-                    await self._wait(self._actor.outlive.remote())
+                    await self._wait(self._actor.wait_for_death.remote())
                 except WorkerLostError as error:
                     self._lose(error)
             try:
                 restarted = self._actor.start.options(max_task_retries=-1).remote()
-                await self._meet(restarted)
+                await self._await_start(restarted)
             except Exception as error:
                 _log.exception("Worker %r could not restart", self.name)
-                self._announce(f"it could not restart: {error!r}", restarting=False)
+                self._set_state(f"it could not restart: {error!r}", restarting=False)
                 return
             _log.info("Worker %r is back", self.name)
-            self._announce(None, restarting=False)
+            self._set_state(None, restarting=False)
 
     async def stop(self) -> None:
         """Nothing calls Ray after this."""
-        self._announce("it has been stopped", restarting=False)
-        self._courier.linger(False)
+        self._set_state("it has been stopped", restarting=False)
+        self._job_thread.linger(False)
         if ray.is_initialized():
             ray.kill(self._actor)
-        await self._courier.call(lambda: None, cancellable=False)
+        await self._job_thread.call(lambda: None, cancellable=False)
 
     async def execute(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         try:
-            return await self._courier.call(partial(self._exchange, fn, args))
+            return await self._job_thread.call(partial(self._call_actor, fn, args))
         except (NotStartedError, WorkerLostError) as error:
             self._lose(error)
             raise
 
-    def _exchange(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if self._loss is not None:
+    def _call_actor(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if self._unready_reason is not None:
             raise NotStartedError
-        number = next(self._numbers)
+        number = next(self._job_numbers)
         reply = self._actor.run.remote(number, fn, pack(args))
         if not _arrives(reply, _JOB_POLL_SECONDS):
             self._actor.cancel.remote(number)
@@ -133,19 +133,19 @@ class RayWorker(Worker):
             raise WorkerLostError(f"{self._label} died: {error}") from None
 
     async def _wait(self, reply: Any) -> Any:
-        return await self._sentry.call(
+        return await self._watch_thread.call(
             lambda: self._get(reply) if _arrives(reply, _WATCH_POLL_SECONDS) else None
         )
 
     def _lose(self, error: Exception) -> None:
         """A job may hear of the death before the watch does."""
-        if self._loss is None:
+        if self._unready_reason is None:
             _log.warning("Worker %r was lost, and is restarting: %r", self.name, error)
             self._watch.cancel()
-            self._announce("its process died", restarting=True)
+            self._set_state("its process died", restarting=True)
 
-    def _announce(self, loss: str | None, restarting: bool) -> None:
-        self._loss, self.restarting = loss, restarting
+    def _set_state(self, unready_reason: str | None, restarting: bool) -> None:
+        self._unready_reason, self.restarting = unready_reason, restarting
         for listener in self.listeners:
             listener()
 
