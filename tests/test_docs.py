@@ -130,6 +130,11 @@ def onnx_page(host_backend, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def clusters_page(onnx_page):
+    return onnx_page
+
+
+@pytest.fixture
 def readme_page(onnx_page):
     return onnx_page | {"pixels": np.ones((1, 3, 4, 4), np.float32)}
 

@@ -15,7 +15,7 @@ from treadle import (
     ShapeError,
 )
 from treadle.models import OnnxModel
-from treadle.models.onnx.form import Graph, Node, Value
+from treadle.models.onnx.ir import Graph, Node, Value
 from treadle.models.onnx.weights import Weights
 from treadle.serving import Scheduler
 from treadle_testkit import MockBackend

@@ -3,7 +3,7 @@
 | Step | Where |
 |---|---|
 | Find and read the file, and its external data | `files.py`, `tensors.py` |
-| Turn it into values and nodes, expand functions, and list what cannot run | `importing.py` |
+| Make values and nodes, expand functions, and list what cannot run | `importing.py`, `ir.py` |
 | Fold constants, and recognise what exporters spell out | `rewrites/` |
 | Store the weights | `weights.py` |
 | Run it, as graphs between the places where the host reads a tensor | `program.py` |

@@ -41,7 +41,7 @@ run afresh each time, such as a random one. Reading a host value is free.
 - an attribute outside its `Literal[...]` annotation,
 - more outputs than `outputs`, which is 1 unless given, and None for any number,
 - a first input whose dtype is not in `dtypes`, or any type that Treadle lacks, or
-- the reason that `check(node)` returns. It sees a `form.Node`, with dtypes, shapes and constants.
+- the reason that `check(node)` returns. It sees an `ir.Node`, with dtypes, shapes and constants.
 
 What shows only in a run, such as a rank that the file leaves open, raises `UnsupportedError`.
 """
@@ -56,7 +56,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 import numpy as np
 
 from treadle import DataType, DTypeLike, TensorFactory, TensorLike, TensorOps
-from treadle.models.onnx.form import Array, Node
+from treadle.models.onnx.ir import Array, Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle import DataType, DTypeLike, TensorFactory, TensorOps
 from treadle.models.onnx.contract import Context
-from treadle.models.onnx.form import HOST_SIZE, Array
+from treadle.models.onnx.ir import HOST_SIZE, Array
 
 _SAME_IN_NUMPY = """
     add subtract multiply divide floor_divide remainder negative abs sign minimum maximum clip

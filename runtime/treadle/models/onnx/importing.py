@@ -23,7 +23,7 @@ from treadle.models.onnx import operators as operators  # Importing registers th
 from treadle.models.onnx import schemas
 from treadle.models.onnx.contract import find
 from treadle.models.onnx.files import OnnxFile
-from treadle.models.onnx.form import Graph, Node, Value
+from treadle.models.onnx.ir import Graph, Node, Value
 from treadle.models.onnx.signature import TensorSpec
 from treadle.models.onnx.tensors import DTYPES, NIBBLES, loader, type_name
 from treadle.models.threads import checkpoint
@@ -93,6 +93,7 @@ class _Importer:
             raise self._damaged("one of its names is not text")
 
     def _spec(self, info: ValueInfoProto, value: Value) -> Any:
+        """A `TensorSpec`, or None if the model is about to be refused."""
         if info.type.WhichOneof("value"):
             self._check_type(info.type)
         self._check_type(self._types.get(value))
@@ -244,7 +245,8 @@ class _Importer:
         """Give the node's outputs their types, where those can be known."""
         inferred: Iterable[TypeProto | None]
         if (bodies := node.subgraphs()) and node.op in ("If", "Loop", "Scan"):
-            results = bodies[0].outputs[node.op == "Loop" :]  # A loop's first is its condition.
+            first = 1 if node.op == "Loop" else 0  # A loop's body gives its condition first.
+            results = bodies[0].outputs[first:]
             inferred = [schemas.shapeless(self._types.get(value)) for value in results]
         elif schema is None or schema.deprecated:  # ONNX infers nothing for either.
             inferred = [schemas.shapeless(kind) for kind in types[:1] if find(node.op, node.opset)]

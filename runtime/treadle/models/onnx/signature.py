@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import DataType, DTypeError, InvalidArgumentError, ShapeError
-from treadle.models.onnx.form import Array
+from treadle.models.onnx.ir import Array
 
 
 class TensorSpec(NamedTuple):

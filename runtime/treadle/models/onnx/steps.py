@@ -7,8 +7,8 @@ import numpy as np
 
 from treadle import InvalidArgumentError, TreadleError, UnsupportedError
 from treadle.models.onnx.contract import Context, Kind, find
-from treadle.models.onnx.form import Node
 from treadle.models.onnx.host import fits_host, host_context
+from treadle.models.onnx.ir import Node
 
 _MISFITS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 """What Python and NumPy raise when an operator's arguments do not fit it."""

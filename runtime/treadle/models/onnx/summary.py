@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from treadle import DataType, DTypeLike, QuantLike, QuantType, quant
 from treadle.models.onnx.files import OnnxFile
-from treadle.models.onnx.form import HOST_SIZE, Node, Value
 from treadle.models.onnx.importing import import_model
+from treadle.models.onnx.ir import HOST_SIZE, Node, Value
 from treadle.models.onnx.rewrites import precision
 from treadle.models.onnx.signature import TensorSpec
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from treadle import DataType, WeightFileError
 from treadle.models.onnx.files import OnnxFile
-from treadle.models.onnx.form import Array
+from treadle.models.onnx.ir import Array
 
 DTYPES: dict[int, DataType] = {
     helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DataType

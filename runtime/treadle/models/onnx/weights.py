@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from treadle import ComputeBackend, JobCancelledError, OutOfMemoryError, WeightNotFoundError
-from treadle.models.onnx.form import HOST_SIZE, Graph, Value
+from treadle.models.onnx.ir import HOST_SIZE, Graph, Value
 from treadle.models.onnx.rewrites.products import LINEAR
 from treadle.models.threads import checkpoint
 

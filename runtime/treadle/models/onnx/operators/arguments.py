@@ -1,10 +1,13 @@
 """Forms that many operators' arguments share."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from treadle import ShapeError
-from treadle.models.onnx.form import Array
+from treadle.models.onnx.ir import Array
+
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Sizes: TypeAlias = tuple[int, ...]
 
 
 def listed(given: Array | None, attribute: Sequence[int] | None) -> tuple[int, ...]:
@@ -34,3 +37,15 @@ def along(axis: int, index: Any) -> tuple[Any, ...]:
 def spread(vector: Any, axis: int, rank: int) -> Any:
     """The vector, shaped to broadcast along one axis, counted from the front."""
     return vector.reshape((vector.size, *[1] * (rank - axis - 1)))
+
+
+def halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
+    """Padding, shared between an axis's start and end."""
+    less, more = total // 2, total - total // 2
+    return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
+
+
+def same_padding(size: int, stride: int, span: int, auto_pad: AutoPad) -> tuple[int, int]:
+    """Enough that a window of `span` starts at every multiple of `stride` within `size`."""
+    last_start = (size - 1) // stride * stride
+    return halves(max(last_start + span - size, 0), auto_pad)

@@ -139,8 +139,8 @@ def spelled_out(
             y = ops.where(ops.isnan(y), ops.mean(v, -2, keepdims=True) * 0.0, y)
         if mask is not None and not (guard and filler == -inf):
             # `ops.attention` gives zeros to a query that sees no key. Equal scores give the mean.
-            unseeing = nan if filler == -inf else ops.mean(v, -2, keepdims=True)
-            y = ops.where(ops.any(mask, -1, keepdims=True) if mask.ndim else mask, y, unseeing)
+            if_all_hidden = nan if filler == -inf else ops.mean(v, -2, keepdims=True)
+            y = ops.where(ops.any(mask, -1, keepdims=True) if mask.ndim else mask, y, if_all_hidden)
         return y
 
     scores = on.cast(ops.matmul(q, k_transposed), "float32") * scale
@@ -156,12 +156,12 @@ def spelled_out(
     return ops.matmul(on.cast(probs, v.dtype), v)
 
 
-@operator("treadle.TurnMatrices")
-def turn_matrices(on: Context, x: Tensor, stacked: Host, final: Host) -> Tensor:
+@operator("treadle.TransposeMatrices")
+def transpose_matrices(on: Context, x: Tensor, stacked: Host, final: Host) -> Tensor:
     """Reshape to a stack of matrices, transpose each, and reshape. Where it can, it only views."""
     stack = _reshaped(x.shape, stacked)
-    turned = (*stack[:-2], stack[-1], stack[-2])
-    shape = _reshaped(turned, final)
+    transposed = (*stack[:-2], stack[-1], stack[-2])
+    shape = _reshaped(transposed, final)
     if stack[-2:] == x.shape[-2:] and shape == x.mT.shape:
         return x.mT
     return x.reshape(stack).mT.reshape(shape)

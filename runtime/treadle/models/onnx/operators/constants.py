@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle import DataType, InvalidArgumentError, UnsupportedError
 from treadle.models.onnx.contract import Context, Either, Host, Tensor, operator
-from treadle.models.onnx.form import Array, Node
+from treadle.models.onnx.ir import Array, Node
 from treadle.models.onnx.operators.arguments import axis_of, spread
 from treadle.models.onnx.tensors import DTYPES
 

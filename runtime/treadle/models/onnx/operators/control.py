@@ -21,11 +21,15 @@ def _stop_if_cancelled(on: Context) -> None:
 
 
 def _stacked(
-    on: Context, body: Body, rounds: Sequence[Sequence[TensorLike]], position: int, axis: int = 0
+    on: Context,
+    body: Body,
+    iterations: Sequence[Sequence[TensorLike]],
+    position: int,
+    axis: int = 0,
 ) -> TensorLike:
-    """One output of every round. `position` counts from the end of the body's outputs."""
-    if rounds:
-        return on.ops.stack([outputs[position] for outputs in rounds], axis)
+    """One output of every iteration. `position` counts from the end of the body's outputs."""
+    if iterations:
+        return on.ops.stack([outputs[position] for outputs in iterations], axis)
     dtype, shape = body.outputs[position]
     if dtype is None:
         raise UnsupportedError("the body never ran, and the file gives no type for its outputs")
@@ -38,7 +42,7 @@ def loop(
     on: Context, trips: Host | None = None, go: Host | None = None, *state: Either, body: Body
 ) -> list[Any]:
     on.split()
-    carried, rounds = list(state), []
+    carried, iterations = list(state), []
     goes_on = go is None or bool(go.item())
     for trip in count() if trips is None else range(trips.item()):
         if not goes_on:
@@ -47,10 +51,10 @@ def loop(
         condition, *results = body([np.array(trip, np.int64), np.array(True), *carried])
         carried, scanned = results[: len(state)], results[len(state) :]
         if scanned:
-            rounds.append([on.tensor(each) for each in scanned])
+            iterations.append([on.tensor(each) for each in scanned])
         goes_on = bool(on.read(condition).item())
     scans = len(body.outputs) - 1 - len(state)
-    return carried + [_stacked(on, body, rounds, position) for position in range(-scans, 0)]
+    return carried + [_stacked(on, body, iterations, position) for position in range(-scans, 0)]
 
 
 @operator("Scan", since=9, outputs=None)
@@ -65,10 +69,12 @@ def scan(
     scan_output_directions: tuple[int, ...] = (),
 ) -> list[Any]:
     on.split()
-    kept = len(inputs) - num_scan_inputs
-    carried, sequences = list(inputs[:kept]), []
+    states = len(inputs) - num_scan_inputs
+    carried, sequences = list(inputs[:states]), []
     for x, (axis, is_reversed) in zip(
-        inputs[kept:], _ways(num_scan_inputs, scan_input_axes, scan_input_directions), strict=True
+        inputs[states:],
+        _axes_and_directions(num_scan_inputs, scan_input_axes, scan_input_directions),
+        strict=True,
     ):
         axes = list(range(x.ndim))
         x = on.ops.permute(on.tensor(x), [axes.pop(axis), *axes])
@@ -76,20 +82,22 @@ def scan(
     if len(lengths := {len(sequence) for sequence in sequences}) != 1:
         raise ShapeError(f"the scanned inputs must have one length, but have {sorted(lengths)}")
 
-    rounds = []
+    iterations = []
     for at in range(lengths.pop()):
         _stop_if_cancelled(on)
         results = body([*carried, *(sequence[at] for sequence in sequences)])
-        carried, scanned = results[:kept], results[kept:]
+        carried, scanned = results[:states], results[states:]
         if scanned:
-            rounds.append([on.tensor(each) for each in scanned])
-    scans = len(body.outputs) - kept
-    ways = _ways(scans, scan_output_axes, scan_output_directions)
+            iterations.append([on.tensor(each) for each in scanned])
+    scans = len(body.outputs) - states
+    layouts = _axes_and_directions(scans, scan_output_axes, scan_output_directions)
     return carried + [
-        _stacked(on, body, rounds[::-1] if is_reversed else rounds, position, axis)
-        for position, (axis, is_reversed) in enumerate(ways, -scans)
+        _stacked(on, body, iterations[::-1] if is_reversed else iterations, position, axis)
+        for position, (axis, is_reversed) in enumerate(layouts, -scans)
     ]
 
 
-def _ways(count: int, axes: Sequence[int], directions: Sequence[int]) -> list[tuple[int, int]]:
+def _axes_and_directions(
+    count: int, axes: Sequence[int], directions: Sequence[int]
+) -> list[tuple[int, int]]:
     return list(zip(axes or [0] * count, directions or [0] * count, strict=True))

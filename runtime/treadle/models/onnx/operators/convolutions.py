@@ -1,13 +1,9 @@
 """Convolutions, along one axis or two."""
 
-from typing import Any, Literal, TypeAlias
-
 from treadle import ShapeError, TensorLike, UnsupportedError
 from treadle.models.onnx.contract import FLOATS, Context, Tensor, operator
-from treadle.models.onnx.form import Node
-
-AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
-Sizes: TypeAlias = tuple[int, ...]
+from treadle.models.onnx.ir import Node
+from treadle.models.onnx.operators.arguments import AutoPad, Sizes, halves, same_padding
 
 
 def too_many_axes(node: Node) -> str | None:
@@ -31,11 +27,6 @@ def _pairs(pads: Sizes, axes: int) -> list[tuple[int, int]]:
     return list(zip(pads[:axes], pads[axes:], strict=True)) if pads else [(0, 0)] * axes
 
 
-def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
-    less, more = total // 2, total - total // 2
-    return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
-
-
 @operator("Conv", dtypes=FLOATS, check=too_many_axes)
 def conv(
     on: Context,
@@ -52,12 +43,10 @@ def conv(
 ) -> Tensor:
     spans = _spans(weight, kernel_shape, dilations)
     strides = strides or (1,) * len(spans)
-    padding: Any = _pairs(pads if auto_pad == "NOTSET" else (), len(spans))
+    padding = _pairs(pads if auto_pad == "NOTSET" else (), len(spans))
     if auto_pad.startswith("SAME"):
-        # The last window starts at the last multiple of the stride that is within the input.
         axes = zip(x.shape[2:], strides, spans, strict=True)
-        overhangs = [(size - 1) // stride * stride + span - size for size, stride, span in axes]
-        padding = [_halves(max(overhang, 0), auto_pad) for overhang in overhangs]
+        padding = [same_padding(size, stride, span, auto_pad) for size, stride, span in axes]
     return on.ops.conv(x, weight, bias, strides, padding, dilations or 1, group)
 
 
@@ -85,16 +74,10 @@ def conv_transpose(
     if output_shape:
         axes = zip(space, strides, spans, extra, output_shape[-len(space) :], strict=True)
         padding = [
-            _halves((size - 1) * stride + span + more - wanted, auto_pad)
+            halves((size - 1) * stride + span + more - wanted, auto_pad)
             for size, stride, span, more, wanted in axes
         ]
         # Positions past the kernel's reach get only the bias. They all go at the end.
         extra = tuple(more - min(sum(pair), 0) for more, pair in zip(extra, padding, strict=True))
         padding = [pair if sum(pair) > 0 else (0, 0) for pair in padding]
     return on.ops.conv_transpose(x, weight, bias, strides, padding, dilations or 1, group, extra)
-
-
-@operator("treadle.GroupNorm")
-def group_norm(on: Context, x: Tensor, *, groups: int, epsilon: float = 1e-5) -> Tensor:
-    """With no weight, as exporters spell it out after a convolution."""
-    return on.ops.group_norm(x, groups, eps=epsilon)

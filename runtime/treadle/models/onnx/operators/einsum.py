@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from treadle import ShapeError
 from treadle.models.onnx.contract import Context, Either, Tensor, operator
-from treadle.models.onnx.form import Node
+from treadle.models.onnx.ir import Node
 from treadle.models.onnx.operators.products import matmul
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"

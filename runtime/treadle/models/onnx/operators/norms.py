@@ -21,10 +21,10 @@ def _hardmax(on: Context, x: Tensor, axis: int) -> Either:
 
 def softmax(on: Context, x: Tensor, axis: int) -> Tensor:
     """A row that is all `-inf` gives NaN by ONNX's formula, where `ops.softmax` gives zeros."""
-    shares = on.ops.softmax(x, axis)
+    probs = on.ops.softmax(x, axis)
     if not x.size:
-        return shares
-    return on.ops.where(on.ops.max(x, axis, keepdims=True) == -inf, nan, shares)
+        return probs
+    return on.ops.where(on.ops.max(x, axis, keepdims=True) == -inf, nan, probs)
 
 
 def _log_softmax(on: Context, x: Tensor, axis: int) -> Either:
@@ -110,6 +110,12 @@ def group_norm(
     stash_type: Literal[1] = 1,
 ) -> Tensor:
     return on.ops.group_norm(x, num_groups, scale, bias, epsilon)
+
+
+@operator("treadle.GroupNorm")
+def unweighted_group_norm(on: Context, x: Tensor, *, groups: int, epsilon: float = 1e-5) -> Tensor:
+    """As exporters spell it out after a convolution."""
+    return on.ops.group_norm(x, groups, eps=epsilon)
 
 
 @operator("BatchNormalization", since=9)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from treadle import ShapeError
 from treadle.models.onnx.contract import Context, Either, Host, Tensor, operator
-from treadle.models.onnx.form import Node
+from treadle.models.onnx.ir import Node
+from treadle.models.onnx.operators.arguments import AutoPad, Sizes, same_padding
 from treadle.models.onnx.operators.indexing import scatter_rows
-
-AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
-Sizes: TypeAlias = tuple[int, ...]
 
 
 class _Window(NamedTuple):
-    """Along one axis, in the order and the names of the pools' arguments."""
+    """Along one axis."""
 
     kernel_size: int
     stride: int
@@ -28,24 +26,20 @@ class _Window(NamedTuple):
 
 
 def _windows(
-    space: Sizes, kernel: Sizes, strides: Sizes, pads: Sizes, dilations: Sizes, auto_pad: str
+    space: Sizes, kernel: Sizes, strides: Sizes, pads: Sizes, dilations: Sizes, auto_pad: AutoPad
 ) -> list[_Window]:
     rank = len(space)
-    strides, dilations, pads = (
-        strides or (1,) * rank,
-        dilations or (1,) * rank,
-        pads or (0, 0) * rank,
-    )
+    strides = strides or (1,) * rank
+    dilations = dilations or (1,) * rank
+    pads = pads or (0, 0) * rank
     if not len(kernel) == len(strides) == len(dilations) == len(pads) / 2 == rank:
         raise ShapeError(f"its kernel {kernel}, strides, pads and dilations must fit {space}")
     windows = []
     for at, size in enumerate(space):
         padding = pads[at], pads[rank + at]
         if auto_pad.startswith("SAME"):
-            last_start = (size - 1) // strides[at] * strides[at]
-            total = max(0, last_start + (kernel[at] - 1) * dilations[at] + 1 - size)
-            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-            padding = before, total - before
+            span = (kernel[at] - 1) * dilations[at] + 1
+            padding = same_padding(size, strides[at], span, auto_pad)
         elif auto_pad == "VALID":
             padding = 0, 0
         windows.append(_Window(kernel[at], strides[at], padding, dilations[at]))
@@ -56,9 +50,8 @@ def _pooled(
     pool: Callable[..., Tensor], x: Tensor, windows: list[_Window], **options: Any
 ) -> Tensor:
     if len(windows) <= 2:
-        return pool(
-            x, **dict(zip(_Window._fields, zip(*windows, strict=True), strict=True)), **options
-        )
+        kernel, strides, padding, dilations = zip(*windows, strict=True)
+        return pool(x, kernel, stride=strides, padding=padding, dilation=dilations, **options)
     # Pool the later axes with the first among the channels, and then the first alone.
     batch, channels, first, *later = x.shape
     x = _pooled(pool, x.reshape((batch, channels * first, *later)), windows[1:], **options)
@@ -96,8 +89,8 @@ def _argmax_pool(
     """The flat position in `x` of each window's first largest value."""
     positions = on.factory.arange(x.size).reshape(x.shape)
     if column_major:
-        turned = positions.reshape((*x.shape[:2], *reversed(x.shape[2:])))
-        positions = on.ops.permute(turned, (0, 1, *reversed(range(2, x.ndim))))
+        transposed = positions.reshape((*x.shape[:2], *reversed(x.shape[2:])))
+        positions = on.ops.permute(transposed, (0, 1, *reversed(range(2, x.ndim))))
     for axis, window in reversed(list(enumerate(windows, 2))):
         # A tap on the padding moves to the window's nearest real one, which changes no winner.
         taps, last = window.taps(on, shape[axis]), x.shape[axis] - 1

@@ -9,15 +9,16 @@ import numpy as np
 
 from treadle import DataType, TensorLike, UnsupportedError
 from treadle.models.onnx.contract import FLOATS, Context, Tensor, operator
-from treadle.models.onnx.form import Node
-from treadle.models.onnx.operators.convolutions import AutoPad, Sizes, conv, too_many_axes
+from treadle.models.onnx.ir import Node
+from treadle.models.onnx.operators.arguments import AutoPad, Sizes
+from treadle.models.onnx.operators.convolutions import conv, too_many_axes
 from treadle.models.onnx.tensors import DTYPES
 
 _EXACT_TERMS = 2**24 // 255**2
 """How many products of two 8-bit differences float32 can add with no rounding."""
 
 
-def _spread(on: Context, values: TensorLike, x: TensorLike, axis: int, block: int) -> TensorLike:
+def _aligned(on: Context, values: TensorLike, x: TensorLike, axis: int, block: int) -> TensorLike:
     """Scales or zero points, so that they broadcast against `x`."""
     if block:
         blocks = on.factory.arange(x.shape[axis]) // block
@@ -56,8 +57,8 @@ def quantize(
     """`saturate` bears only on 8-bit floats, which are refused."""
     dtype = DTYPES.get(output_dtype, DataType.UINT8) if zero is None else zero.dtype
     divides_in = DTYPES.get(precision, scale.dtype if scale.dtype.is_float else DataType.FLOAT32)
-    ratio = x.to_dtype(divides_in) / _spread(on, scale, x, axis, block_size).to_dtype(divides_in)
-    zero = None if zero is None else _spread(on, zero, x, axis, block_size)
+    ratio = x.to_dtype(divides_in) / _aligned(on, scale, x, axis, block_size).to_dtype(divides_in)
+    zero = None if zero is None else _aligned(on, zero, x, axis, block_size)
     return _rounded(on, ratio, zero, dtype)
 
 
@@ -72,8 +73,8 @@ def dequantize(
     block_size: int = 0,
     output_dtype: Literal[0, 1, 10, 16] = 0,
 ) -> Tensor:
-    zero = None if zero is None else _spread(on, zero, x, axis, block_size)
-    values = _centred(x, zero) * _spread(on, scale, x, axis, block_size)
+    zero = None if zero is None else _aligned(on, zero, x, axis, block_size)
+    values = _centred(x, zero) * _aligned(on, scale, x, axis, block_size)
     return values.to_dtype(DTYPES.get(output_dtype, scale.dtype))
 
 
@@ -131,7 +132,7 @@ def qlinear_matmul(
 
 
 def _centred_filters(on: Context, weight: TensorLike, zero: TensorLike | None) -> TensorLike:
-    return _centred(weight, None if zero is None else _spread(on, zero, weight, 0, 0))
+    return _centred(weight, None if zero is None else _aligned(on, zero, weight, 0, 0))
 
 
 @operator("ConvInteger", since=10, check=too_many_axes)
@@ -197,7 +198,7 @@ def qlinear_conv(
         pads=pads,
         strides=strides,
     )
-    factor = x_scale * _spread(on, w_scale, sums, 1, 0) / y_scale
+    factor = x_scale * _aligned(on, w_scale, sums, 1, 0) / y_scale
     return _rounded(on, sums * factor, y_zero, y_zero.dtype)
 
 

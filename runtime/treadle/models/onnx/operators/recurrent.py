@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from treadle import ShapeError
 from treadle.models.onnx.contract import Context, Tensor, operator
-from treadle.models.onnx.form import Node
+from treadle.models.onnx.ir import Node
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 _Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -14,7 +14,7 @@ _Activation: TypeAlias = Callable[[Tensor], Tensor]
 _ACTIVATIONS = {"Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh"}
 
 
-class _Side(NamedTuple):
+class _Sweep(NamedTuple):
     """What a step needs of one direction."""
 
     number: int
@@ -23,7 +23,7 @@ class _Side(NamedTuple):
     activations: list[_Activation]
 
 
-_Cell: TypeAlias = Callable[[_Side, Tensor, list[Tensor]], list[Tensor]]
+_Cell: TypeAlias = Callable[[_Sweep, Tensor, list[Tensor]], list[Tensor]]
 """From a step's projected input and the states, the hidden one first, to the next states."""
 
 
@@ -56,27 +56,30 @@ class _Layer(NamedTuple):
         cell: _Cell,
         initial: Sequence[Tensor | None],
         activations: Sequence[str],
-        usual: list[str],
+        defaults: list[str],
     ) -> list[Tensor]:
         """Every step's hidden state, and then each last state."""
-        sides, gates, width = self.recurrences.shape
-        if sides != 1 + (self.direction == "bidirectional") or width != (self.hidden_size or width):
+        directions, gates, width = self.recurrences.shape
+        expected = 2 if self.direction == "bidirectional" else 1
+        if directions != expected or width != (self.hidden_size or width):
             raise ShapeError(f"R is {self.recurrences.shape}, which does not fit its attributes")
-        turned = partial(on.ops.transpose, axis0=0, axis1=self.layout)
-        x = turned(self.x)
-        zeros = on.factory.zeros((sides, x.shape[1], width), x.dtype)
-        starts = [zeros if state is None else turned(state) for state in initial]
-        biases = (
-            on.factory.zeros((sides, 2 * gates), x.dtype) if self.biases is None else self.biases
-        )
-        functions = [_activation(on, name, self.clip) for name in activations or usual * sides]
+        time_major = partial(on.ops.transpose, axis0=0, axis1=self.layout)
+        x = time_major(self.x)
+        zeros = on.factory.zeros((directions, x.shape[1], width), x.dtype)
+        starts = [zeros if state is None else time_major(state) for state in initial]
+        biases = self.biases
+        if biases is None:
+            biases = on.factory.zeros((directions, 2 * gates), x.dtype)
+        names = activations or defaults * directions
+        functions = [_activation(on, name, self.clip) for name in names]
 
         results = []
-        for at in range(sides):
-            own = functions[at * len(usual) : (at + 1) * len(usual)]
-            side = _Side(at, self.recurrences[at], biases[at, gates:], own)
+        for at in range(directions):
+            own = functions[at * len(defaults) : (at + 1) * len(defaults)]
+            sweep = _Sweep(at, self.recurrences[at], biases[at, gates:], own)
             projected = on.ops.linear(x, self.weights[at], biases[at, :gates])
-            results.append(self._unrolled(on, cell, side, projected, [each[at] for each in starts]))
+            states = [each[at] for each in starts]
+            results.append(self._unrolled(on, cell, sweep, projected, states))
         histories, *last = zip(*results, strict=True)
         history = on.ops.stack(histories, 1)
         if self.layout:
@@ -84,12 +87,12 @@ class _Layer(NamedTuple):
         return [history, *(on.ops.stack(state, self.layout) for state in last)]
 
     def _unrolled(
-        self, on: Context, cell: _Cell, side: _Side, projected: Tensor, states: list[Tensor]
+        self, on: Context, cell: _Cell, sweep: _Sweep, projected: Tensor, states: list[Tensor]
     ) -> list[Tensor]:
-        order = -1 if side.number or self.direction == "reverse" else 1
+        order = -1 if sweep.number or self.direction == "reverse" else 1
         history = []
         for time in range(len(projected))[::order]:
-            following = cell(side, projected[time], states)
+            following = cell(sweep, projected[time], states)
             output = following[0]
             if self.lengths is not None:  # A sequence that has ended keeps its states.
                 is_running = (self.lengths > time)[:, None]
@@ -116,9 +119,9 @@ def rnn(
     hidden_size: int | None = None,
     layout: Literal[0, 1] = 0,
 ) -> list[Tensor]:
-    def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        (f,), (hidden,) = side.activations, states
-        return [f(projected + on.ops.linear(hidden, side.recurrence, side.bias))]
+    def cell(sweep: _Sweep, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (f,), (hidden,) = sweep.activations, states
+        return [f(projected + on.ops.linear(hidden, sweep.recurrence, sweep.bias))]
 
     layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, clip)
     return layer.run(on, cell, [initial], activations, ["Tanh"])
@@ -141,21 +144,21 @@ def gru(
     layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        (f, g), (hidden,) = side.activations, states
+    def cell(sweep: _Sweep, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (f, g), (hidden,) = sweep.activations, states
         width = hidden.shape[1]
-        gates, new = slice(2 * width), slice(2 * width, None)
+        gates, candidate = slice(2 * width), slice(2 * width, None)
 
         def recurrent(state: Tensor, rows: slice) -> Tensor:
-            return on.ops.linear(state, side.recurrence[rows], side.bias[rows])
+            return on.ops.linear(state, sweep.recurrence[rows], sweep.bias[rows])
 
         opened = f(projected[:, gates] + recurrent(hidden, gates))
         update, reset = on.ops.split(opened, [width] * 2, 1)
         if linear_before_reset:
-            recalled = reset * recurrent(hidden, new)
+            recalled = reset * recurrent(hidden, candidate)
         else:
-            recalled = recurrent(reset * hidden, new)
-        return [(1 - update) * g(projected[:, new] + recalled) + update * hidden]
+            recalled = recurrent(reset * hidden, candidate)
+        return [(1 - update) * g(projected[:, candidate] + recalled) + update * hidden]
 
     layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, clip)
     return layer.run(on, cell, [initial], activations, ["Sigmoid", "Tanh"])
@@ -181,18 +184,21 @@ def lstm(
 ) -> list[Tensor]:
     """It refuses `clip`, which ONNX's text applies to the cell too and ONNX Runtime does not."""
 
-    def cell(side: _Side, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        (f, g, h), (hidden, memory) = side.activations, states
+    def cell(sweep: _Sweep, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
+        (f, g, h), (hidden, memory) = sweep.activations, states
         width = hidden.shape[1]
-        gates = projected + on.ops.linear(hidden, side.recurrence, side.bias)
-        enter, leave, forget, new = on.ops.split(gates, [width] * 4, 1)
+        gates = projected + on.ops.linear(hidden, sweep.recurrence, sweep.bias)
+        input_gate, output_gate, forget_gate, candidate = on.ops.split(gates, [width] * 4, 1)
         if peepholes is not None:
-            to_enter, to_leave, to_forget = on.ops.split(peepholes[side.number], [width] * 3)
-            enter, forget = enter + to_enter * memory, forget + to_forget * memory
-        memory = f(forget) * memory + f(enter) * g(new)
+            input_peephole, output_peephole, forget_peephole = on.ops.split(
+                peepholes[sweep.number], [width] * 3
+            )
+            input_gate = input_gate + input_peephole * memory
+            forget_gate = forget_gate + forget_peephole * memory
+        memory = f(forget_gate) * memory + f(input_gate) * g(candidate)
         if peepholes is not None:
-            leave = leave + to_leave * memory
-        return [f(leave) * h(memory), memory]
+            output_gate = output_gate + output_peephole * memory
+        return [f(output_gate) * h(memory), memory]
 
     layer = _Layer(x, w, r, b, lengths, direction, layout, hidden_size, None)
     initial = [initial_hidden, initial_cell]

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import InvalidArgumentError
 from treadle.models.onnx.contract import Context, Either, Host, Tensor, operator
-from treadle.models.onnx.form import Array
+from treadle.models.onnx.ir import Array
 from treadle.models.onnx.operators.arguments import axes_of, spread
 
 Transformation: TypeAlias = Literal[
@@ -50,23 +50,22 @@ class _Axis(NamedTuple):
 
     def sources(self, transformation: Transformation) -> Array:
         """Where each output lies among the inputs."""
-        at, (top, bottom) = np.arange(self.after, dtype=np.float64), self.ratio
-        centres = (at + 0.5) * bottom / top
+        at, (numerator, denominator) = np.arange(self.after, dtype=np.float64), self.ratio
+        centres = (at + 0.5) * denominator / numerator
         last, gaps = self.before - 1, self.after - 1
         match transformation:
             case "asymmetric":
-                return at * bottom / top
+                return at * denominator / numerator
             case "tf_half_pixel_for_nn":
                 return centres
             case "half_pixel_symmetric":
-                return centres - 0.5 + (self.before - self.after * bottom / top) / 2
+                return centres - 0.5 + (self.before - self.after * denominator / numerator) / 2
             case "align_corners":
                 return at * last / max(gaps, 1)
             case "tf_crop_and_resize":
                 start, end = self.crop
-                return start * last + (at if gaps else at + 0.5) * (end - start) * last / (
-                    gaps or 1
-                )
+                offsets = (at if gaps else at + 0.5) * (end - start) * last
+                return start * last + offsets / max(gaps, 1)
             case "pytorch_half_pixel" if not gaps:
                 return at
         return centres - 0.5
@@ -91,9 +90,9 @@ def _plan(
         ratios = list(zip(after, before, strict=True))
         if policy != "stretch":
             choose = min if policy == "not_larger" else max
-            top, bottom = choose(ratios, key=lambda ratio: ratio[0] / ratio[1])
-            after = [int(size * top / bottom + 0.5) for size in before]
-            ratios = [(top, bottom)] * len(axes)
+            numerator, denominator = choose(ratios, key=lambda ratio: ratio[0] / ratio[1])
+            after = [int(size * numerator / denominator + 0.5) for size in before]
+            ratios = [(numerator, denominator)] * len(axes)
     return dict(zip(axes, map(_Axis, before, after, ratios), strict=True))
 
 
@@ -128,9 +127,9 @@ def _gathered(on: Context, x: Tensor, axis: int, positions: Array) -> Tensor:
 
 
 def _weighted(on: Context, x: Tensor, axis: int, positions: Array, weights: Array) -> Tensor:
-    shares = (weights / weights.sum(0)).astype(np.float32)
-    shares = shares.reshape((*shares.shape, *[1] * (x.ndim - axis - 1)))
-    return on.ops.sum(_gathered(on, x, axis, positions) * on.tensor(shares), axis)
+    normalized = (weights / weights.sum(0)).astype(np.float32)
+    normalized = normalized.reshape((*normalized.shape, *[1] * (x.ndim - axis - 1)))
+    return on.ops.sum(_gathered(on, x, axis, positions) * on.tensor(normalized), axis)
 
 
 def _as_one_op(

@@ -9,8 +9,10 @@ import numpy as np
 
 from treadle import OutOfRangeError, ShapeError
 from treadle.models.onnx.contract import FLOATS, Context, Either, Host, Tensor, operator
-from treadle.models.onnx.form import Array
+from treadle.models.onnx.ir import Array
 from treadle.models.onnx.operators.resizing import cubic_weights
+
+_MAX_SAMPLES = 1 << 20
 
 
 def _neighbours(on: Context, at: Tensor, mode: str) -> list[tuple[Tensor, Either]]:
@@ -83,9 +85,6 @@ def _bin_weights(start: float, length: float, bins: int, samples: int, size: int
     return weights[:, :size]
 
 
-_MOST_SAMPLES = 1 << 20
-
-
 @operator("RoiAlign", since=16)
 def roi_align(
     on: Context,
@@ -112,8 +111,8 @@ def roi_align(
         ):
             length = end - start if is_centred else max(end - start, 1)
             samples = sampling_ratio or max(ceil(length / bins), 0)
-            if bins * samples > _MOST_SAMPLES:
-                raise OutOfRangeError(f"a region has over {_MOST_SAMPLES:,} samples along an axis")
+            if bins * samples > _MAX_SAMPLES:
+                raise OutOfRangeError(f"a region has over {_MAX_SAMPLES:,} samples along an axis")
             on.factory.empty((bins, size))  # The memory limit would not see the host's copy.
             matrices.append(on.tensor(_bin_weights(start, length, bins, samples, size)))
         down, across = matrices

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 
 from treadle.models.onnx.contract import Context, Host, operator
-from treadle.models.onnx.form import Array
+from treadle.models.onnx.ir import Array
 from treadle.models.onnx.operators.arguments import axis_of
 
 
@@ -30,7 +30,7 @@ def non_max_suppression(
     on: Context,
     boxes: Host,
     scores: Host,
-    most: Host | None = None,
+    max_boxes: Host | None = None,
     iou_threshold: Host | None = None,
     score_threshold: Host | None = None,
     *,
@@ -41,7 +41,7 @@ def non_max_suppression(
     if center_point_box:
         first, second = first - second / 2, first + second / 2
     low, high = np.minimum(first, second), np.maximum(first, second)
-    limit = 0 if most is None else most.item()
+    limit = 0 if max_boxes is None else max_boxes.item()
     threshold = 0.0 if iou_threshold is None else iou_threshold.item()
 
     chosen: list[tuple[int, int, int]] = []

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from treadle import ShapeError
+from treadle.core.sizes import ceil_div
 from treadle.models.onnx.contract import Context, Either, Host, Tensor, operator
 from treadle.models.onnx.operators.arguments import axis_of, listed
 
@@ -100,8 +101,8 @@ def split(
     sizes = list(listed(given, split))
     if not sizes:
         length, parts = x.shape[axis], num_outputs or on.outputs
-        most = (length + parts - 1) // parts
-        sizes = [min(most, max(0, length - most * part)) for part in range(on.outputs)]
+        width = ceil_div(length, parts)
+        sizes = [min(width, max(0, length - width * part)) for part in range(on.outputs)]
         return list(on.ops.split(x, [*sizes, length - sum(sizes)], axis))
     return list(on.ops.split(x, sizes, axis))
 

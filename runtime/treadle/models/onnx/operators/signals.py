@@ -4,7 +4,7 @@ import numpy as np
 
 from treadle import InvalidArgumentError, UnsupportedError
 from treadle.models.onnx.contract import Context, Either, Host, Tensor, operator
-from treadle.models.onnx.form import Node
+from treadle.models.onnx.ir import Node
 from treadle.models.onnx.operators.arguments import axis_of
 
 LONGEST_FRAME = 2048

@@ -1,7 +1,7 @@
 """From the graph that an exporter wrote to the one that a person would have."""
 
 from treadle import ComputeBackend, DataType, QuantType
-from treadle.models.onnx.form import Graph
+from treadle.models.onnx.ir import Graph
 from treadle.models.onnx.rewrites import attention, cleanup, functions, precision, products
 from treadle.models.onnx.rewrites.quantized import QuantizedProducts
 from treadle.models.onnx.rewrites.rewriter import ANY_OP, rewrite
@@ -15,22 +15,26 @@ def optimize(
     rewrite(graph, {"CastLike": cleanup.cast_like})
     rewrite(graph, {"Identity": cleanup.identity, "Cast": cleanup.needless_cast})
     # This comes before folding, which would turn the file's quantized weights into floats.
-    rewrite(graph, QuantizedProducts(formats, is_free=quantize is not None).rules())
+    rewrite(graph, QuantizedProducts(formats, may_round=quantize is not None).rules())
     folding = cleanup.folding_constants(backend)
     rewrite(graph, {"Transpose": cleanup.transposed_constant, ANY_OP: folding})
     rewrite(graph, {ANY_OP: cleanup.merging_repeats()})
+    rewrite(graph, {"Add": functions.layer_norm, "Mul": functions.gelu})
     rewrite(
         graph,
-        {"Add": functions.layer_norm, "Mul": functions.gelu}
-        | {"Reshape": functions.group_norm, "Sub": functions.log_softmax},
+        {"Mul": functions.rms_norm, "Reshape": functions.group_norm, "Sub": functions.log_softmax},
     )
-    rewrite(graph, {"Mul": functions.rms_norm})
-    rewrite(graph, {"MatMul": attention.attention, "Reshape": attention.turned_keys})
+    rewrite(graph, {"MatMul": attention.attention, "Reshape": attention.transposed_keys})
+    linear = products.making_linears()
     rewrite(
         graph,
-        dict.fromkeys(["MatMul", "Gemm"], products.making_linears())
-        | {"Add": products.absorb, "Mul": products.absorb}
-        | {"BatchNormalization": products.batch_norm},
+        {
+            "MatMul": linear,
+            "Gemm": linear,
+            "Add": products.absorb,
+            "Mul": products.absorb,
+            "BatchNormalization": products.batch_norm,
+        },
     )
     if quantize is not None:
         rewrite(graph, {products.LINEAR: precision.quantizing(quantize)})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf, isfinite
 from typing import NamedTuple
 
-from treadle.models.onnx.form import Node, Value
+from treadle.models.onnx.ir import Node, Value
 from treadle.models.onnx.rewrites.functions import reduced
 from treadle.models.onnx.rewrites.rewriter import Rewriter, number
 
@@ -125,12 +125,12 @@ def attention(rewriter: Rewriter, node: Node) -> Value | None:
     )
 
 
-def turned_keys(rewriter: Rewriter, node: Node) -> Value | None:
+def transposed_keys(rewriter: Rewriter, node: Node) -> Value | None:
     """PyTorch's newer exporter transposes keys between two reshapes, which would copy them."""
-    turn = rewriter.producer(node.inputs[0], "Transpose")
-    if turn is None or turn.attributes.get("perm") != (0, 2, 1):
+    transpose = rewriter.producer(node.inputs[0], "Transpose")
+    if transpose is None or transpose.attributes.get("perm") != (0, 2, 1):
         return None
-    first = rewriter.producer(turn.inputs[0], "Reshape")
+    first = rewriter.producer(transpose.inputs[0], "Reshape")
     if first is None or first.attributes.get("allowzero") or node.attributes.get("allowzero"):
         return None
-    return rewriter.add("treadle.TurnMatrices", [*first.inputs, node.inputs[1]], node.output)
+    return rewriter.add("treadle.TransposeMatrices", [*first.inputs, node.inputs[1]], node.output)

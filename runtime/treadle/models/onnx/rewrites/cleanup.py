@@ -7,14 +7,14 @@ import numpy as np
 
 from treadle import ComputeBackend, InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from treadle.models.onnx.contract import Context, Split, find
-from treadle.models.onnx.form import HOST_SIZE, Node, Value
+from treadle.models.onnx.ir import HOST_SIZE, Node, Value
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
 from treadle.models.onnx.steps import Step
 from treadle.models.onnx.tensors import CODES, DTYPES
 
-_MOST_GROWTH = 8
+_MAX_GROWTH = 8
 _ALWAYS_FOLDED = 1 << 16
-"""A result is stored if it has at most this many elements, or `_MOST_GROWTH` times its inputs'."""
+"""A result is stored if it has at most this many elements, or `_MAX_GROWTH` times its inputs'."""
 
 
 def identity(rewriter: Rewriter, node: Node) -> Value | None:
@@ -46,7 +46,7 @@ def merging_repeats() -> Rule:
             return None
         attributes = [(name, _content(value)) for name, value in node.attributes.items()]
         wanted = [value is not None for value in node.outputs]
-        inputs = tuple(map(_identity, node.inputs))
+        inputs = tuple(map(_merge_key, node.inputs))
         key = rewriter.graph, node.op, node.opset, inputs, tuple(attributes), tuple(wanted)
         first = first_nodes.setdefault(key, node)
         return None if first is node else first.outputs
@@ -54,7 +54,7 @@ def merging_repeats() -> Rule:
     return merge
 
 
-def _identity(value: Value | None) -> Hashable:
+def _merge_key(value: Value | None) -> Hashable:
     is_small_constant = value and value.is_constant and value.size <= HOST_SIZE
     return _content(value.array()) if value and is_small_constant else value
 
@@ -93,7 +93,7 @@ def folding_constants(backend: ComputeBackend) -> Rule:
         except (Split, InvalidArgumentError, OutOfMemoryError, UnsupportedError):
             return None  # It is random, or it fails. That is for a run to meet, if one gets here.
         made = [result for result in results if result is not None]
-        most = max(_MOST_GROWTH * sum(value.size for value in inputs), _ALWAYS_FOLDED)
+        most = max(_MAX_GROWTH * sum(value.size for value in inputs), _ALWAYS_FOLDED)
         nbytes = sum(result.nbytes for result in made)
         if nbytes > room or any(result.size > most for result in made):
             return None

@@ -2,7 +2,7 @@
 
 from math import pi, sqrt
 
-from treadle.models.onnx.form import Node, Value
+from treadle.models.onnx.ir import Node, Value
 from treadle.models.onnx.rewrites.rewriter import Pattern, Rewriter, number
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 from treadle import DataType, DTypeError, DTypeLike, QuantLike, QuantType, quant
-from treadle.models.onnx.form import HOST_SIZE, Node, Value
+from treadle.models.onnx.ir import HOST_SIZE, Node, Value
 from treadle.models.onnx.rewrites.products import LINEAR
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
 from treadle.models.onnx.tensors import CODES
@@ -77,7 +77,7 @@ def narrowing(dtype: DataType, with_convolutions: bool) -> dict[str, Rule]:
     return rules | {"treadle.Attention": converting(3)} | dict.fromkeys(_VIEWS, _view_first)
 
 
-_VIEWS = "Reshape", "Transpose", "treadle.TurnMatrices", "Shape"
+_VIEWS = "Reshape", "Transpose", "treadle.TransposeMatrices", "Shape"
 
 
 def _before_widening(rewriter: Rewriter, value: Value, dtype: DataType) -> Value | None:

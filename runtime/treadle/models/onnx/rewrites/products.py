@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.models.onnx.form import Array, Node, Value
+from treadle.models.onnx.ir import Array, Node, Value
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
 
 LINEAR = "treadle.Linear"
@@ -15,7 +15,7 @@ LINEAR = "treadle.Linear"
 class Product(NamedTuple):
     x: Value | None
     weight: Value
-    is_turned: bool
+    is_transposed: bool
     """Whether the weight is `[in, out]`, and so not as `linear` takes it."""
     bias: Value | None
 
@@ -29,22 +29,22 @@ def as_product(node: Node) -> Product | None:
         return None
     if settings.get("transA") or settings.get("alpha", 1) != 1 or settings.get("beta", 1) != 1:
         return None
-    is_turned = not settings.get("transB")
-    if bias is not None and bias.shape != (weight.shape[is_turned],):
+    is_transposed = not settings.get("transB")
+    if bias is not None and bias.shape != (weight.shape[1 if is_transposed else 0],):
         return None
-    return Product(x, weight, is_turned, bias)
+    return Product(x, weight, is_transposed, bias)
 
 
 def making_linears() -> Rule:
     @cache  # Layers may share a weight.
-    def turned(weight: Value) -> Value:
+    def transposed(weight: Value) -> Value:
         return Value(weight.name, weight.dtype, weight.sizes[::-1], lambda: weight.array().T)
 
     def linear(rewriter: Rewriter, node: Node) -> Value | None:
         product = as_product(node)
         if product is None or not product.weight.is_constant:
             return None
-        weight = turned(product.weight) if product.is_turned else product.weight
+        weight = transposed(product.weight) if product.is_transposed else product.weight
         return rewriter.add(LINEAR, [product.x, weight, product.bias], node.output)
 
     return linear

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 
 from treadle import DataType, QuantType
-from treadle.models.onnx.form import Array, Node, Value
+from treadle.models.onnx.ir import Array, Node, Value
 from treadle.models.onnx.rewrites.products import LINEAR, as_product
 from treadle.models.onnx.rewrites.rewriter import Rewriter, Rule
 from treadle.quant import row_scales
@@ -20,10 +20,10 @@ _ONE = Value.of("one", np.ones((), np.float32))
 
 
 class QuantizedProducts:
-    """With `is_free`, the user has asked for quantized products, so rounding is Treadle's own."""
+    """With `may_round`, the user has passed `quantize`, so the file's rounding need not be kept."""
 
-    def __init__(self, formats: Collection[QuantType], is_free: bool) -> None:
-        self._formats, self._is_free = formats, is_free
+    def __init__(self, formats: Collection[QuantType], may_round: bool) -> None:
+        self._formats, self._may_round = formats, may_round
 
     def rules(self) -> dict[str, Rule]:
         return {
@@ -42,10 +42,10 @@ class QuantizedProducts:
         if not (product and source) or source.attributes.get("block_size"):
             return None
         codes, scale, zero = (source.input(at) for at in range(3))
-        is_per_row = source.attributes.get("axis", 1) % 2 == product.is_turned
+        is_per_row = source.attributes.get("axis", 1) % 2 == (1 if product.is_transposed else 0)
         if not (is_per_row or (scale and scale.is_constant and scale.size == 1)):
             return None
-        weight = self._int8(codes, scale, zero, product.is_turned)
+        weight = self._int8(codes, scale, zero, product.is_transposed)
         return weight and self._linear(rewriter, node, product.x, weight, product.bias)
 
     def _dynamic(self, rewriter: Rewriter, node: Node) -> Value | None:
@@ -58,7 +58,7 @@ class QuantizedProducts:
             if rounding.outputs[1:] != [found["x_scale"], product.input(2)]:
                 continue
             if weight := self._int8(product.input(1), found["scale"], product.input(3), True):
-                if self._is_free:
+                if self._may_round:
                     return self._linear(rewriter, node, x, weight, None)
                 # The scale comes last, since a precise product is fastest on whole numbers.
                 codes, x_scale, zero = rounding.outputs
@@ -70,16 +70,16 @@ class QuantizedProducts:
     def _linear(
         self, rewriter: Rewriter, node: Node, x: Value | None, weight: Value, bias: Value | None
     ) -> Value:
-        is_precise = weight.qtype is not None and not self._is_free
+        is_precise = weight.qtype is not None and not self._may_round
         return rewriter.add(LINEAR, [x, weight, bias], node.output, precise=is_precise)
 
     def _int8(
-        self, codes: Value | None, scale: Value | None, zero: Value | None, is_turned: bool
+        self, codes: Value | None, scale: Value | None, zero: Value | None, is_transposed: bool
     ) -> Value | None:
         """The `[out, in]` weight for a matrix of bytes with one scale, or one for each output."""
         if not (codes and codes.is_constant and codes.dtype in (DataType.INT8, DataType.UINT8)):
             return None
-        shape = codes.sizes[::-1] if is_turned else codes.sizes
+        shape = codes.sizes[::-1] if is_transposed else codes.sizes
         if len(shape) != 2 or not codes.size or scale is None:
             return None
         rows = [each for each in (scale, zero) if each]
@@ -88,7 +88,7 @@ class QuantizedProducts:
         scales = np.broadcast_to(scale.array().astype(np.float32), shape[:1]).copy()
 
         def levels() -> Array:
-            wide = (codes.array().T if is_turned else codes.array()).astype(np.int16)
+            wide = (codes.array().T if is_transposed else codes.array()).astype(np.int16)
             return wide if zero is None else wide - zero.array().reshape(-1, 1)
 
         def blocks() -> Array:
@@ -112,7 +112,7 @@ class QuantizedProducts:
     def _q4_0(
         self, packed: Value, scales: Value, K: int, N: int, bits: int, block_size: int
     ) -> Value | None:
-        """Its scales are float16, so others are rounded to that only with `is_free`."""
+        """Its scales are float16, so others are rounded to that only with `may_round`."""
         if (
             QuantType.Q4_0 not in self._formats
             or (bits, packed.dtype) != (4, DataType.UINT8)
@@ -125,7 +125,7 @@ class QuantizedProducts:
         exact = scales.array().astype(np.float32).reshape(-1, 1)
         with np.errstate(all="ignore"):
             halves = exact.astype("<f2")
-        if not np.allclose(halves, exact, rtol=2**-10 if self._is_free else 0, atol=0):
+        if not np.allclose(halves, exact, rtol=2**-10 if self._may_round else 0, atol=0):
             return None
 
         def blocks() -> Array:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from math import isclose
 from typing import Any, TypeAlias
 
-from treadle.models.onnx.form import Graph, Node, Value
+from treadle.models.onnx.ir import Graph, Node, Value
 from treadle.models.threads import checkpoint
 
 Rule: TypeAlias = Callable[["Rewriter", Node], Value | Sequence[Value | None] | None]
@@ -46,7 +46,7 @@ class Rewriter:
             self._readers.update([value for node in each.nodes for value in node.inputs])
             self._readers.update(each.outputs)
         self._producers: dict[Value | None, Node] = {}
-        self._stand_ins: dict[Any, Value] = {}
+        self._replacements: dict[Any, Value] = {}
         self._added: dict[Hashable, Value] = {}
         self._nodes: list[Node] = []
         self.graph = graph
@@ -120,7 +120,7 @@ class Rewriter:
         outer, self._nodes = self._nodes, []
         for node in graph.nodes:
             checkpoint()
-            node.inputs = [self._stand_ins.get(value, value) for value in node.inputs]
+            node.inputs = [self._replacements.get(value, value) for value in node.inputs]
             for body in node.subgraphs():
                 self.apply(body)
             self.graph = graph
@@ -130,12 +130,12 @@ class Rewriter:
                     self._replace(node, [found] if isinstance(found, Value) else found)
                     break
         graph.nodes, self._nodes = self._nodes, outer
-        graph.outputs = [self._stand_ins.get(value, value) for value in graph.outputs]
+        graph.outputs = [self._replacements.get(value, value) for value in graph.outputs]
 
     def _replace(self, node: Node, values: Sequence[Value | None]) -> None:
         for old, new in zip(node.outputs, values, strict=False):
             if old and new:
-                self._stand_ins[old] = new
+                self._replacements[old] = new
                 self._readers[new] += self._readers[old]
                 new.shape = old.shape if new.shape is None else new.shape
 
