@@ -67,7 +67,7 @@ def weights_of(layers: range, names: Sequence[str], count: int) -> list[str]:
     def belongs(name: str) -> bool:
         if layer := re.search(r"\.(\d+)\.", name):
             return int(layer[1]) in layers
-        if re.search("embed_tokens|wte|wpe", name):
+        if re.search("embed|wte|wpe", name):
             return is_first or (is_last and is_tied)
         return is_last
 

@@ -18,6 +18,7 @@ from treadle import (
     ShapeError,
 )
 from treadle.models import fp8
+from treadle.models.decoder import Decoder
 from treadle.models.errors import ModelError
 from treadle.models.family import find_family
 from treadle.models.matching import match, refuse_leftovers, spellings
@@ -175,8 +176,10 @@ def read_checkpoint(
         family = find_family(config.get("model_type"), where)
         rename = family.rename
     if not issubclass(family.network, kind):
+        loader = "LanguageModel" if issubclass(family.network, Decoder) else "Encoder"
         raise ModelError(
-            f"{source.name} is a {family.model_type} model, which is not a {kind.__name__}"
+            f"{source.name} is a {family.model_type} model, which is not a {kind.__name__}. "
+            f"Load it with {loader}"
         )
     config = {**config, **(overrides or {})}
     return Checkpoint(

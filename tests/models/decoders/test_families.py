@@ -76,7 +76,7 @@ def test_a_changed_setting_is_followed_or_its_tensors_are_refused(case, tmp_path
 @pytest.mark.parametrize("case", ["olmo", "gpt_neox", "phi3", "gpt2", "gemma3: vision tensors"])
 async def test_a_language_model_gives_the_same_logits(case, tmp_path):
     folder = CASES[case].write(tmp_path)
-    async with MockBackend("cpu") as backend, LanguageModel(backend, folder) as llm:
+    async with MockBackend("cpu") as backend, LanguageModel(backend, folder, warm=False) as llm:
         assert error(await llm.logits(IDS), case) < TOLERANCE
 
 

@@ -36,7 +36,7 @@ def bert(tmp_path_factory):
 
 @pytest.fixture
 async def encoder(mock_backend, bert):
-    async with Encoder(mock_backend, bert, pass_tokens=32) as encoder:
+    async with Encoder(mock_backend, bert, pass_tokens=32, warm=False) as encoder:
         mock_backend.calls.clear()
         yield encoder
 
@@ -72,7 +72,9 @@ class TestInputs:
         np.testing.assert_allclose(vectors, vectors[[0, 0, 0, 0]], atol=1e-5)
 
     async def test_tokens_keep_their_types_and_their_prompts_length(self, mock_backend, tmp_path):
-        async with Encoder(mock_backend, pooled(include_prompt=False).write(tmp_path)) as encoder:
+        async with Encoder(
+            mock_backend, pooled(include_prompt=False).write(tmp_path), warm=False
+        ) as encoder:
             items = ["text", ("one", "two")]
             tokens = await encoder.tokenize(items, prompt="Ask: ")
             assert (await encoder.embed(tokens) == await encoder.embed(items, prompt="Ask: ")).all()
@@ -118,7 +120,7 @@ class TestInputs:
         write_checkpoint(tmp_path, "bert", num_hidden_layers=1, **small)
         kinds = ["ab", "", "c"]
         which = np.random.default_rng(0).integers(len(kinds), size=100_000)
-        async with Encoder(mock_backend, tmp_path) as encoder:
+        async with Encoder(mock_backend, tmp_path, warm=False) as encoder:
             vectors = await encoder.embed([kinds[at] for at in which])
             np.testing.assert_allclose(vectors, (await encoder.embed(kinds))[which], atol=1e-5)
 
@@ -213,7 +215,7 @@ class TestSharing:
         assert pass_sizes(encoder.backend) == [1]
 
     async def test_too_many_calls_are_turned_away(self, mock_backend, bert):
-        async with Encoder(mock_backend, bert, max_calls=1) as encoder:
+        async with Encoder(mock_backend, bert, max_calls=1, warm=False) as encoder:
             gate = mock_backend.script.gate("embedding")
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(encoder.embed, ["a"])
@@ -265,14 +267,19 @@ class TestLifetime:
                 await encoder.embed(["a", "b"])
 
         with no_leaks(mock_backend):
-            async with anyio.create_task_group() as tasks, Encoder(mock_backend, bert) as encoder:
+            async with (
+                anyio.create_task_group() as tasks,
+                Encoder(mock_backend, bert, warm=False) as encoder,
+            ):
                 gate = mock_backend.script.gate("attention")
                 tasks.start_soon(embed)
                 await gate.reached()
 
     async def test_two_encoders_share_a_backend(self, encoder, tmp_path):
         before = await encoder.embed(["a", "b"])
-        async with Encoder(encoder.backend, write_checkpoint(tmp_path, "bert", seed=1)) as other:
+        async with Encoder(
+            encoder.backend, write_checkpoint(tmp_path, "bert", seed=1), warm=False
+        ) as other:
             assert not np.allclose(await other.embed(["a", "b"]), before, atol=0.1)
         assert (await encoder.embed(["a", "b"]) == before).all()
 
@@ -293,7 +300,7 @@ class TestDescription:
 
     async def test_a_cross_encoder(self, mock_backend, tmp_path):
         case = classifier(id2label={"1": "yes", "0": "no"}, files=NEW_CROSS_ENCODER)
-        async with Encoder(mock_backend, case.write(tmp_path)) as encoder:
+        async with Encoder(mock_backend, case.write(tmp_path), warm=False) as encoder:
             assert (encoder.labels, encoder.activation) == (("no", "yes"), "tanh")
             assert (encoder.can_embed, encoder.can_score, encoder.dimensions) == (False, True, None)
             with pytest.raises(UnsupportedError, match="cannot embed"):
@@ -306,8 +313,12 @@ class TestDescription:
             assert encoder.max_length == 32
             assert np.isfinite(await encoder.embed(["x" * 30])).all()
 
+    async def test_entering_without_warming_runs_nothing(self, mock_backend, bert):
+        async with Encoder(mock_backend, bert, warm=False):
+            mock_backend.calls.assert_not_called("linear")
+
     async def test_a_language_model_is_refused(self, mock_backend, tmp_path):
-        with pytest.raises(ModelError, match="llama"):
+        with pytest.raises(ModelError, match=r"llama.*Load it with LanguageModel"):
             async with Encoder(mock_backend, write_checkpoint(tmp_path)):
                 pass
 
@@ -328,7 +339,7 @@ async def test_smaller_weights_give_nearly_the_same(mock_backend, tmp_path, fami
     write_checkpoint(tmp_path, family, architectures=["ForSequenceClassification"])
     texts, results, memory = ["one text", "and another"], [], []
     for asked in {}, options:
-        async with Encoder(mock_backend, tmp_path, **asked) as encoder:
+        async with Encoder(mock_backend, tmp_path, warm=False, **asked) as encoder:
             results.append(np.hstack([await encoder.embed(texts), await encoder.score(texts)]))
             memory.append(sum(weight.nbytes for weight in mock_backend.weights.values()))
     assert np.linalg.norm(results[1] - results[0]) < 0.05 * np.linalg.norm(results[0])
@@ -343,7 +354,7 @@ class TestOnTheCpu:
     async def test_a_text_has_the_same_bits_in_any_batch(self, host_backend, tmp_path, family):
         texts = ["", "ab", "cd", "a longer text", "x" * 70, "y" * 70, "z" * 200]
         write_checkpoint(tmp_path, family)
-        async with Encoder(host_backend, tmp_path) as encoder:
+        async with Encoder(host_backend, tmp_path, warm=False) as encoder:
             expected = await encoder.embed(texts)
         async with treadle.registry.create("cpu") as cpu, Encoder(cpu, tmp_path) as encoder:
             together = await encoder.embed(texts)

@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from unittest.mock import AsyncMock
 
 import numpy as np
 import pytest
@@ -28,7 +27,6 @@ from models.encoders.cases import (
 )
 from treadle import UnsupportedError
 from treadle.models import Encoder, ModelError, requirements
-from treadle.models.encoding.passes import Passes
 
 pytestmark = pytest.mark.anyio
 
@@ -40,13 +38,6 @@ def anyio_backend():
     return "asyncio"
 
 
-@pytest.fixture
-def host_backend(host_backend, monkeypatch):
-    """It compiles nothing, so warming would only take most of each test's time."""
-    monkeypatch.setattr(Passes, "warm", AsyncMock())
-    return host_backend
-
-
 def assert_rows_match(got, expected, share=1e-4):
     assert (got.dtype, got.shape) == (np.float32, np.shape(expected))
     errors = np.linalg.norm(got - expected, axis=1)
@@ -55,7 +46,7 @@ def assert_rows_match(got, expected, share=1e-4):
 
 async def assert_follows(backend, source, name):
     case, expected = CASES[name], REFERENCES[name]
-    async with Encoder(backend, source) as encoder:
+    async with Encoder(backend, source, warm=False) as encoder:
         got = await getattr(encoder, case.task)(case.items, truncate=True, **case.arguments)
         assert_rows_match(got, expected[case.task])
         if case.task == "score":
@@ -167,7 +158,7 @@ class TestTensors:
     ):
         architecture = f"{CLASS_NAMES[family]}For{head}"
         put(classifier(family).write(tmp_path) / "config.json", {"architectures": [architecture]})
-        async with Encoder(host_backend, tmp_path) as encoder:
+        async with Encoder(host_backend, tmp_path, warm=False) as encoder:
             assert (encoder.can_score, encoder.labels) == (False, ())
             with pytest.raises(UnsupportedError, match=architecture):
                 await encoder.score(["text"])

@@ -41,7 +41,8 @@ class Encoder(anyio.AsyncContextManagerMixin):
 
     Texts go through the network about `pass_tokens` at a time, and concurrent calls share those
     passes. Beyond `max_calls` unfinished calls, another raises `OverloadedError`. Cancelling a call
-    stops its work. What describes the model is known only inside `async with`.
+    stops its work. What describes the model is known only inside `async with`. Unless `warm`,
+    entering leaves each kernel to the first call that needs it.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
         *,
         quantize: QuantLike | None = None,
         dtype: DTypeLike | None = None,
+        warm: bool = True,
         progress: bool = True,
         pass_tokens: int = PASS_TOKENS,
         max_calls: int = 1024,
@@ -61,6 +63,7 @@ class Encoder(anyio.AsyncContextManagerMixin):
         self.backend = backend
         self._source, self._quantize, self._dtype = source, quantize, dtype
         self._progress, self._pass_tokens, self._max_calls = progress, pass_tokens, max_calls
+        self._warm = warm
         self._state: _Loaded | None = None
         self._calls = 0
 
@@ -77,7 +80,8 @@ class Encoder(anyio.AsyncContextManagerMixin):
                     self.backend, state.pipeline, task, self._pass_tokens, self._max_calls
                 )
                 state.passes[task] = await stack.enter_async_context(passes)
-                await passes.warm(state.pipeline.max_length)
+                if self._warm:
+                    await passes.warm(state.pipeline.max_length)
             self._state = state
             try:
                 yield self
