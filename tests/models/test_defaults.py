@@ -25,7 +25,7 @@ async def test_it_holds_unless_the_request_has_its_own(
     async def tokens(folder, *requests):
         shared = {"max_tokens": 12, "temperature": 0.7, "seed": 1, "ignore_eos": True}
         prompt = range(4, 200)
-        async with LanguageModel(mock_backend, folder) as llm:
+        async with LanguageModel(mock_backend, folder, warm=False) as llm:
             return [(await llm.generate(prompt, **shared, **each)).tokens for each in requests]
 
     asked, plain = await tokens(write_checkpoint(tmp_path / "plain"), {name: recommended}, {})

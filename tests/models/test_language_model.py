@@ -36,7 +36,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 async def llm(mock_backend, folder):
-    async with LanguageModel(mock_backend, folder, progress=False) as model:
+    async with LanguageModel(mock_backend, folder, warm=False, progress=False) as model:
         yield model
 
 
