@@ -187,7 +187,8 @@ class LaunchConfig:
         """A one-dimensional grid with at least one thread per element."""
         if n < 0 or block_size < 1:
             raise InvalidArgumentError(f"LaunchConfig: {n} elements in blocks of {block_size}")
-        return cls((max(1, -(-n // block_size)), 1, 1), (block_size, 1, 1))
+        blocks = (n + block_size - 1) // block_size
+        return cls((max(1, blocks), 1, 1), (block_size, 1, 1))
 
 
 @dataclass(frozen=True)

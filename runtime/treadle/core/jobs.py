@@ -93,7 +93,7 @@ class Request(Job):
         """Set while it runs."""
         self.ending_thread: threading.Thread | None = None
         self.done = anyio.Event()
-        # AnyIO's own way back into the loop would make the worker wait for the loop.
+        # AnyIO's own way back into the loop would make the job's thread wait for the loop.
         loop: Any = anyio.lowlevel.current_token().native_token
         self._soon = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
 

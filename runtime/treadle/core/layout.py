@@ -228,5 +228,5 @@ def indexed(layout: Layout, index: Any) -> View:
             strides.append(stride * chosen.step if len(chosen) > 1 else stride)
             chosen = chosen.start if chosen else 0
         offset += chosen * stride
-    shape_ = dense(tuple(shape), layout.dtype).shape
-    return strided(shape_, tuple(strides), layout.dtype), offset * layout.dtype.itemsize
+    dense(tuple(shape), layout.dtype)  # It refuses too many axes.
+    return strided(tuple(shape), tuple(strides), layout.dtype), offset * layout.dtype.itemsize

@@ -35,6 +35,9 @@ __all__ = [
 
 BytesLike: TypeAlias = bytes | bytearray | memoryview | NDArray[Any]
 
+_FALLBACKS = {QuantType.Q4_K: QuantType.Q4_0, QuantType.Q1_0: QuantType.Q4_0}
+"""For rows that a format cannot hold: one with shorter blocks, and no fewer bits."""
+
 
 def as_bytes(what: str, data: BytesLike) -> Bytes:
     """A user's blocks as a flat array of bytes."""
@@ -48,15 +51,19 @@ def as_bytes(what: str, data: BytesLike) -> Bytes:
     return raw
 
 
+def _holds_rows_of(qtype: QuantType, length: int) -> bool:
+    form = FORMATS[qtype].form
+    return form.row_scale or length % form.block == 0
+
+
 def row_nbytes(qtype: QuantLike, length: int) -> int:
     """The bytes that a row of `length` weights takes in a file."""
     qtype = QuantType.parse(qtype)
-    row = FORMATS[qtype]
-    if row.form.row_scale:
-        return ROW_SCALE_NBYTES + length
-    if length % row.form.block:
-        raise ShapeError(f"{qtype} holds rows in multiples of {row.form.block}, not of {length}")
-    return length // row.form.block * row.nbytes
+    format = FORMATS[qtype]
+    block = format.form.block
+    if not _holds_rows_of(qtype, length):
+        raise ShapeError(f"{qtype} holds rows in multiples of {block}, not of {length}")
+    return ROW_SCALE_NBYTES + length if format.form.row_scale else length // block * format.nbytes
 
 
 def _factor_values(kind: Factor | None, raw: Bytes | None) -> NDArray[np.float32]:
@@ -65,7 +72,7 @@ def _factor_values(kind: Factor | None, raw: Bytes | None) -> NDArray[np.float32
     if kind is Factor.E8M0:
         return np.ldexp(np.float32(1), raw.astype(np.int32) - 128)
     if kind is Factor.UE4M3:
-        exponent, mantissa = (raw >> 3 & 15).astype(np.int32), raw & 7
+        exponent, mantissa = ((raw >> 3) & 15).astype(np.int32), raw & 7
         digits = np.where(raw == 0x7F, 0, np.where(exponent, mantissa + 8, 2 * mantissa))
         return np.ldexp(digits.astype(np.float32), exponent - 11)
     return raw.view(np.int8).astype(np.float32)
@@ -73,14 +80,14 @@ def _factor_values(kind: Factor | None, raw: Bytes | None) -> NDArray[np.float32
 
 def dequantize(raw: BytesLike, qtype: QuantLike, length: int | None = None) -> NDArray[np.float32]:
     """The flat float32 values of blocks. INT8 also needs the `length` of a row."""
-    raw, row = as_bytes("dequantize", raw), FORMATS[QuantType.parse(qtype)]
-    if not row.form.row_scale:
-        return _block_values(_whole(raw, row.nbytes, f"{row.qtype} blocks"), row)
+    raw, format = as_bytes("dequantize", raw), FORMATS[QuantType.parse(qtype)]
+    if not format.form.row_scale:
+        return _block_values(_whole(raw, format.nbytes, f"{format.qtype} blocks"), format)
     if length is None or length < 0:
-        raise ShapeError(f"dequantize: {row.qtype} needs the length of a row, but got {length}")
-    rows = _whole(raw, row_nbytes(row.qtype, length), f"{row.qtype} rows")
-    scales, blocks = row_scales.split(rows, row.form)
-    values = _block_values(blocks, row).reshape(blocks.shape)[:, :length]
+        raise ShapeError(f"dequantize: {format.qtype} needs the length of a row, but got {length}")
+    rows = _whole(raw, row_nbytes(format.qtype, length), f"{format.qtype} rows")
+    scales, blocks = row_scales.split(rows, format.form)
+    values = _block_values(blocks, format).reshape(blocks.shape)[:, :length]
     with np.errstate(all="ignore"):
         return (values * scales[:, None]).reshape(-1)
 
@@ -94,10 +101,10 @@ def _whole(raw: Bytes, nbytes: int, what: str) -> Bytes:
     return raw.reshape(-1, nbytes)
 
 
-def _block_values(raw: Bytes, row: Format) -> NDArray[np.float32]:
+def _block_values(raw: Bytes, format: Format) -> NDArray[np.float32]:
     if not raw.size:
         return np.empty(0, np.float32)
-    form, blocks = row.form, row.decode(raw.reshape(-1, row.nbytes))
+    form, blocks = format.form, format.decode(raw.reshape(-1, format.nbytes))
     levels = np.array(form.levels, np.float32)
     values = levels[blocks.codes].reshape(-1, form.block // form.span, form.span)
     with np.errstate(all="ignore"):
@@ -125,13 +132,10 @@ def encodable(qtype: QuantLike) -> QuantType:
 
 
 def nearest_format(qtype: QuantType, length: int) -> QuantType | None:
-    """`qtype` if it can hold rows of this length, or else the smallest no coarser one that can."""
-    if FORMATS[qtype].form.row_scale:
+    """`qtype` if it can hold rows of this length, or else its fallback if that can."""
+    if _holds_rows_of(qtype, length):
         return qtype
-    bits = FORMATS[qtype].form.bits
-    forms = {q: FORMATS[q].form for q in (qtype, *ENCODERS) if not FORMATS[q].form.row_scale}
-    able = [q for q, form in forms.items() if form.bits >= bits and length % form.block == 0]
-    return min(able, key=lambda option: forms[option].bits, default=None)
+    return nearest_format(_FALLBACKS[qtype], length) if qtype in _FALLBACKS else None
 
 
 def encode(rows: NDArray[Any], qtype: QuantType, name: str) -> Iterator[Bytes]:

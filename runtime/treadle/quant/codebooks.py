@@ -39,13 +39,13 @@ def _book(name: str) -> Bytes:
 
 def _patterns(book: str, low: NDArray[Any], high: NDArray[Any] | None = None) -> Bytes:
     """`[n, 256]` ranks. `high` holds each index's bits from the ninth up."""
-    indices = low if high is None else low | high.astype(np.uint16) << 8
+    indices = low if high is None else low | (high.astype(np.uint16) << 8)
     return _book(book).take(indices, axis=0).reshape(len(low), 256)
 
 
 def _signed(ranks: Bytes, signs: Bytes) -> Bytes:
     """Codes into mirrored levels. A set bit in `signs` means negative."""
-    codes: Bytes = (ranks + 8) ^ np.unpackbits(signs, axis=1, bitorder="little") * np.uint8(15)
+    codes: Bytes = (ranks + 8) ^ (np.unpackbits(signs, axis=1, bitorder="little") * np.uint8(15))
     return codes
 
 
@@ -61,7 +61,7 @@ def _words(raw: Bytes, dtype: str) -> NDArray[Any]:
 
 def _four_fields(words: NDArray[Any], bits: int) -> Bytes:
     """The lowest four `bits`-wide fields of each word."""
-    split = words[:, :, None] >> np.arange(0, 4 * bits, bits, dtype=np.uint8) & (1 << bits) - 1
+    split = (words[:, :, None] >> np.arange(0, 4 * bits, bits, dtype=np.uint8)) & ((1 << bits) - 1)
     narrow: Bytes = split.astype(np.uint8)
     return narrow.reshape(len(words), 4 * words.shape[1])
 
@@ -109,12 +109,12 @@ def _nudged(ranks: Bytes, down: NDArray[Any]) -> Bytes:
 def iq1_s(raw: Bytes) -> Blocks:
     words = _words(raw[:, 34:], "<u2")
     codes = _nudged(_patterns("IQ1_S", raw[:, 2:34], _four_fields(words, 3)), words >> 15)
-    return Blocks(codes, half(raw, 0), factors=_odd(words >> 12 & 7))
+    return Blocks(codes, half(raw, 0), factors=_odd((words >> 12) & 7))
 
 
 def iq1_m(raw: Bytes) -> Blocks:
     nibbles, words = fields(raw[:, 32:48], 4), _words(raw[:, 48:], "<u2")
     codes = _nudged(_patterns("IQ1_M", raw[:, :32], nibbles & 7), nibbles >> 3)
     # The scale is spread over the top four bits of the factors' words.
-    scale = np.bitwise_or.reduce(words >> 12 << np.arange(0, 16, 4, dtype=np.uint16), axis=1)
+    scale = np.bitwise_or.reduce((words >> 12) << np.arange(0, 16, 4, dtype=np.uint16), axis=1)
     return Blocks(codes, scale.view(np.float16), factors=_odd(_four_fields(words, 3)))

@@ -49,7 +49,7 @@ def _nibbles(codes: Bytes, run: int) -> Bytes:
     """The inverse of `fields(raw, 4, run)`, eight bytes at a time."""
     words = codes.reshape(-1).view(np.uint64)
     pairs = words.reshape(-1, 2, run // 8)
-    packed: Bytes = (pairs[:, 0] | pairs[:, 1] << np.uint64(4)).view(np.uint8)
+    packed: Bytes = (pairs[:, 0] | (pairs[:, 1] << np.uint64(4))).view(np.uint8)
     return packed.reshape(len(codes), -1)
 
 
@@ -83,7 +83,7 @@ def _q4_0(x: Floats) -> Bytes:
     np.multiply(x, _inverse(scale)[:, None], out=work)
     work += np.float32(8.5)
     codes = work.astype(np.uint8)
-    codes -= codes >> 4
+    codes -= codes >> 4  # 16 becomes 15.
     return np.hstack([head, _nibbles(codes, 16)])
 
 
@@ -145,8 +145,8 @@ def _q4_k(x: Floats) -> Bytes:
     scale, factors, step = _six_bit_factors(step)
     minimum, min_factors, depth = _six_bit_factors(-low)
     codes = _nearest_codes(columns, step, -depth).astype(np.uint8).T.reshape(-1, 256)
-    first = [six[:, :4] | six[:, 4:] >> 4 << 6 for six in (factors, min_factors)]
-    rest = factors[:, 4:] & 15 | min_factors[:, 4:] << 4
+    first = [six[:, :4] | ((six[:, 4:] >> 4) << 6) for six in (factors, min_factors)]
+    rest = (factors[:, 4:] & 15) | (min_factors[:, 4:] << 4)
     return np.hstack([scale, minimum, *first, rest, _nibbles(codes, 32)])
 
 

@@ -94,7 +94,7 @@ def _tq1_0(raw: Bytes) -> Blocks:
     # A byte is a base-3 fraction of 256. Multiplying by 3 drops its first digit.
     runs = (raw[:, :32], 5), (raw[:, 32:48], 5), (raw[:, 48:52], 4)
     fractions = np.hstack([run * np.uint8(3**at) for run, digits in runs for at in range(digits)])
-    return Blocks((fractions * np.uint16(3) >> 8).astype(np.uint8), half(raw, 52))
+    return Blocks(((fractions * np.uint16(3)) >> 8).astype(np.uint8), half(raw, 52))
 
 
 def _tq2_0(raw: Bytes) -> Blocks:
@@ -115,8 +115,8 @@ _MXFP4 = Form(32, _E2M1_DOUBLED, scale=False, factor=Factor.E8M0)
 _NVFP4 = Form(64, _E2M1_DOUBLED, scale=False, factor=Factor.UE4M3, span=16)
 
 FORMATS = {
-    row.qtype: row
-    for row in (
+    format.qtype: format
+    for format in (
         Format(QuantType.INT8, 32, _INT8, _int8),
         Format(QuantType.Q8_0, 34, Form(32, range(-128, 128)), _q8_0),
         Format(QuantType.Q4_0, 18, Form(32, range(-8, 8)), _q4_0),

@@ -91,7 +91,8 @@ class Buffer:
 
 def size_class(nbytes: int) -> int:
     """Round up by at most an eighth, so that buffers of similar sizes can stand for each other."""
-    return aligned(nbytes or 1, max(ALIGNMENT, 1 << nbytes.bit_length() >> 4))
+    next_power_of_two = 1 << nbytes.bit_length()
+    return aligned(nbytes or 1, max(ALIGNMENT, next_power_of_two // 16))
 
 
 class MemoryPool(Resident):

@@ -136,11 +136,8 @@ class _Parser:
     def _strings(self, count: int) -> list[str]:
         """The one hot loop. Bytes that are not UTF-8 survive as surrogates."""
         current.job.checkpoint()
-        read, from_bytes, width = (
-            self._stream.read,
-            int.from_bytes,
-            struct.calcsize(self._size_code),
-        )
+        read, from_bytes = self._stream.read, int.from_bytes
+        width = struct.calcsize(self._size_code)
         at, end, strings = self._at, self._end, []
         for number in range(count):
             if number % 4096 == 4095:

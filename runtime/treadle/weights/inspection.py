@@ -112,7 +112,7 @@ def _describe(
 def _estimate(layout: Layout | QuantLayout) -> int:
     if isinstance(layout, Layout):
         return layout.nbytes
-    row = quant.FORMATS[layout.qtype]
+    format = quant.FORMATS[layout.qtype]
     *leading, length = layout.shape
-    kept = 0 if way_back(row) else quant.row_nbytes(layout.qtype, length)
-    return prod(leading) * (row.form.row_nbytes(length) + kept)
+    kept = 0 if way_back(format) else quant.row_nbytes(layout.qtype, length)
+    return prod(leading) * (format.form.row_nbytes(length) + kept)

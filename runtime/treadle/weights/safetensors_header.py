@@ -5,7 +5,7 @@ The `safetensors` package maps a file and hides its offsets, which rules out rea
 
 import json
 from pathlib import PurePath
-from typing import Any, TypeGuard
+from typing import Any
 
 from treadle.weights.file import MAX_HEADER_BYTES, MAX_SHARDS, MAX_TENSORS, Entry, File, Header
 from treadle.weights.types import NUMBERS
@@ -65,20 +65,18 @@ def _json_object(file: File, offset: int, length: int, what: str) -> dict[str, A
     return parsed
 
 
-def _are_sizes(values: object) -> TypeGuard[list[int]]:
-    return isinstance(values, list) and all(type(n) is int and 0 <= n < 2**64 for n in values)
+def _is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**64
 
 
 def _entry(file: File, name: str, fields: Any, start: int) -> Entry:
     match fields:
-        case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if _are_sizes(
-            shape
-        ) and _are_sizes([begin, end]):
-            pass
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]}:
+            is_valid = all(map(_is_size, [*shape, begin, end]))
         case _:
-            raise file.error(
-                f"tensor {name!r} needs a dtype, shape and data_offsets: {fields!r:.200}"
-            )
+            is_valid = False
+    if not is_valid:
+        raise file.error(f"tensor {name!r} needs a dtype, shape and data_offsets: {fields!r:.200}")
     if dtype not in NUMBERS:
         raise file.error(
             f"tensor {name!r} has type {dtype}, but Treadle reads {', '.join(NUMBERS)}"

@@ -52,7 +52,7 @@ def _zeros_and_ones(backend: ComputeBackend, name: str, row: list[int]) -> Quant
     else:
         offset, minimum = (8, b"") if name == "q4_0" else (-min(row), _half(min(row)))
         codes = np.array(row) + offset
-        data = _half(1) + minimum + bytes((codes[:16] | codes[16:] << 4).tolist())
+        data = _half(1) + minimum + bytes((codes[:16] | (codes[16:] << 4)).tolist())
     return backend.weights.put_quantized("w", data, name, (1, 32), replace=True)
 
 

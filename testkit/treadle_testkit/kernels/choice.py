@@ -16,7 +16,7 @@ def top_k(x: Array, k: int) -> Any:
 def _mix(x: int) -> int:
     for shift, factor in choice.MIX_ROUNDS:
         x %= 2**64
-        x = (x ^ x >> shift) * factor
+        x = (x ^ (x >> shift)) * factor
     return x
 
 

@@ -80,7 +80,7 @@ def sample(
             row[token] -= seen.count(token) * frequency + presence
         kept = _ranking(row)
         if allowed is not None:
-            kept = [token for token in kept if int(allowed[at, token // 32]) >> token % 32 & 1]
+            kept = [token for token in kept if (int(allowed[at, token // 32]) >> (token % 32)) & 1]
         kept = kept[: k or len(row)]
         if row_temperature == 0 or not math.isfinite(row[kept[0]]):
             return kept[0]

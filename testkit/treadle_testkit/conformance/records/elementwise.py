@@ -44,7 +44,7 @@ def compare(a: Any, b: Any, relation: str) -> Any:
     less, equal, greater = np.less(a, b), np.equal(a, b), np.greater(a, b)
     if relation == "!=":
         return ~equal
-    return less & ("<" in relation) | equal & ("=" in relation) | greater & (">" in relation)
+    return (less & ("<" in relation)) | (equal & ("=" in relation)) | (greater & (">" in relation))
 
 
 def draw_unary(draw: Draw) -> Arguments:
