@@ -10,9 +10,6 @@ import numpy as np
 
 import treadle
 from treadle.engine import (
-    COMPOSED,
-    PUBLIC,
-    VIEWS,
     Call,
     Engine,
     Job,
@@ -23,6 +20,7 @@ from treadle.engine import (
     convert,
     host,
     out_of_range,
+    supported_ops,
 )
 
 
@@ -65,7 +63,7 @@ class TinyEngine(Engine):
         return treadle.BackendCapabilities(
             supported_devices=(self.device,),
             supported_dtypes=frozenset(treadle.DataType),
-            supported_ops=(COMPOSED | VIEWS).union(PRIMITIVES.keys() & PUBLIC),
+            supported_ops=supported_ops(PRIMITIVES),  # Those, and all that they compose.
             total_memory=self.memory()[0],
             architecture="numpy",
             supports_flash_attention=True,
