@@ -47,6 +47,8 @@ def test_nothing_else_reads_a_packed_matrix(cpu):
     ):
         with pytest.raises(DTypeError):
             misuse()
+    with pytest.raises(AttributeError, match=r"before weights\.pack"):
+        packed.tolist()
     with pytest.raises(GraphError, match="has been replaced"):
         graph(x)
     np.testing.assert_array_equal(plain.to_numpy(), MATRIX)

@@ -69,6 +69,8 @@ def test_one_element_becomes_a_python_number_except_in_a_capture(mock_backend, x
         (lambda x: x.sum(dim=0), TypeError, "axis and keepdims"),
         (np.sum, TypeError, "to_numpy"),
         (lambda x: x.sum(True), treadle.ShapeError, "axis True"),
+        (lambda x: round(x, 2), treadle.UnsupportedError, r"to_numpy\(\).round\(2\)"),
+        (lambda x: np.ones((1, 4)) @ x, treadle.DTypeError, "from_numpy"),
         (lambda x: x.astype("int32"), AttributeError, "to_dtype"),
         (lambda x: x.cuda(), AttributeError, "to_device"),
         (lambda x: x.unsqueeze(0), AttributeError, "expand_dims"),
@@ -94,3 +96,20 @@ def test_a_whole_float_does_not_pass_for_an_integer_in_arithmetic(mock_backend, 
 def test_one_element_formats_as_its_number(x):
     assert f"{x.mean():.2f}" == "59.50"
     assert f"{x}" == str(x)
+
+
+def test_divmod_and_round_mean_what_they_do_for_numbers(mock_backend):
+    values = [-2.5, 0.5, 7.5]
+    x = mock_backend.factory.from_numpy(values)
+    assert round(x).tolist() == [round(value) for value in values]
+    for got, expected in (divmod(x, 2), np.divmod(values, 2)), (divmod(2, x), np.divmod(2, values)):
+        assert [each.tolist() for each in got] == [each.tolist() for each in expected]
+
+
+def test_a_quantized_weight_says_how_to_read_it(mock_backend):
+    weight = mock_backend.weights.put("w", np.ones((2, 32)), quantize="q8_0")
+    with pytest.raises(AttributeError, match=r"no 'tolist'\. Call dequantize"):
+        weight.tolist()
+    with pytest.raises(treadle.DTypeError, match="not a plain tensor"):
+        np.asarray(weight)
+    assert not isinstance(weight, treadle.TensorLike)

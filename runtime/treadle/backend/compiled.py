@@ -81,7 +81,7 @@ class Compiled(Resident, Generic[P, T]):
         return recording([tensor for _, tensor in tensors.values()])
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """As a function does, so that decorating a method fails for its `self`, by name."""
+        """Bind `self` as a function would. A compiled method then gets a clear error for it."""
         return self if instance is None else MethodType(self, instance)
 
     def _capture(self, given: Any, tensors: _Tensors) -> Recording[T]:

@@ -24,7 +24,7 @@ from treadle.ops.composing import Composer
 from treadle.ops.empty import INDEX_CHECKS
 from treadle.ops.extensions import COMPOSED_EXTENSIONS
 from treadle.tensors.memory import size_class
-from treadle.tensors.tensor import Operand, Packed, Tensor
+from treadle.tensors.tensor import Operand, PackedMatrix, Tensor
 from treadle_interfaces import (
     DataType,
     DTypeError,
@@ -141,7 +141,8 @@ class Dispatcher(DeviceState):
         return self._prepared.get(key) or self._prepare(op, args, key)
 
     def _prepare(self, op: Op, args: Sequence[Any], key: tuple[Any, ...]) -> Prepared:
-        if op.name == "linear" and isinstance(args[1], Packed):  # No other place takes one.
+        # Only `linear`'s weight may be packed. `_described` refuses one anywhere else.
+        if op.name == "linear" and isinstance(args[1], PackedMatrix):
             args = args[0], args[1].layout, *args[2:]
         call = op.check(*[_described(op, arg) for arg in args])
         self._check_support(op, call)
@@ -232,7 +233,7 @@ _SCALARS = (float, int, str, np.generic, np.dtype, type)
 
 def _described(op: Op, arg: Any) -> Any:
     """An argument as a rule sees it."""
-    if isinstance(arg, Packed):
+    if isinstance(arg, PackedMatrix):
         raise DTypeError(f"{op.name}: {arg.layout} is packed, and can only be linear's weight")
     if isinstance(arg, Operand):
         return arg.layout

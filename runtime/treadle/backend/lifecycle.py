@@ -37,6 +37,9 @@ T = TypeVar("T")
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
 
+_SUCCEEDED = object()
+"""Stands among a backend's claims for every `initialize` that has finished."""
+
 
 @cache
 def version() -> str:
@@ -48,13 +51,13 @@ def version() -> str:
 class Backend:
     """Implements `ComputeBackend` on an `Engine`.
 
-    Opening and closing are jobs like any other, so the worker's order settles every race.
+    Opening and closing are jobs like any other, so the order of its jobs settles every race.
     """
 
     def __init__(self, engine: Engine, memory_limit: int | None = None) -> None:
         self.engine = engine
         self.dispatcher = Dispatcher(engine, memory_limit)
-        self._worker = Worker(f"treadle-{engine.name}")
+        self._jobs = Worker(f"treadle-{engine.name}")
         self._loader = Worker(f"treadle-{engine.name}-loader", "load")
         self._graphs: weakref.WeakSet[Graph[Any]] = weakref.WeakSet()
         self._compiled: weakref.WeakSet[Compiled[Any, Any]] = weakref.WeakSet()
@@ -70,7 +73,7 @@ class Backend:
         """What jobs keep beside the backend until `shutdown`, through `treadle.serving.kept`."""
         self._store.listeners.append(partial(_for_each, self._compiled, Compiled.drop_outdated))
         self.dispatcher.pool.make_room = partial(_for_each, self._compiled, Compiled.clear)
-        weakref.finalize(self, self._worker.linger, False)
+        weakref.finalize(self, self._jobs.linger, False)
 
     @property
     def name(self) -> str:
@@ -98,7 +101,7 @@ class Backend:
 
     @property
     def jobs_queued(self) -> int:
-        return self._worker.queued
+        return self._jobs.queued
 
     def _devices(self) -> tuple[Device, ...]:
         try:
@@ -130,7 +133,7 @@ class Backend:
             operations_completed=state.completed,
             last_error=state.last_error,
             jobs_queued=self.jobs_queued,
-            jobs_running=self._worker.running,
+            jobs_running=self._jobs.running,
             backend_specific=self.engine.status(),
         )
 
@@ -141,21 +144,21 @@ class Backend:
         self._claims.add(claim)
         try:
             if not (self.dispatcher.ready and wanted in (None, self.engine.device)):
-                await self._worker.call(partial(self._open, wanted))
+                await self._jobs.call(partial(self._open, wanted))
         except BaseException:
             self._claims.discard(claim)
             if not self._claims:
-                await self._worker.call(self._close_unless_claimed, cancellable=False)
+                await self._jobs.call(self._close_unless_claimed, cancellable=False)
             raise
         self._claims.add(_SUCCEEDED)
         self._claims.discard(claim)
 
     def is_running(self, job: Request) -> bool:
         """Whether this is the job that all later ones must wait for."""
-        return self._worker.is_running(job)
+        return self._jobs.is_running(job)
 
     def _is_own_job(self, job: Request) -> bool:
-        return self._worker.is_running(job) or self._loader.is_running(job)
+        return self._jobs.is_running(job) or self._loader.is_running(job)
 
     def _open(self, device: Device | None) -> None:
         state, engine = self.dispatcher, self.engine
@@ -180,7 +183,7 @@ class Backend:
             engine.open()
             current.job.checkpoint()
             state.open(self.capabilities())
-            self._worker.linger(True)
+            self._jobs.linger(True)
         except BaseException as error:
             if not isinstance(error, JobCancelledError):
                 state.note(error)
@@ -194,7 +197,7 @@ class Backend:
 
     def _close(self) -> None:
         self.dispatcher.close()
-        self._worker.linger(False)
+        self._jobs.linger(False)
         for graph in list(self._graphs):
             graph.close()
         _for_each(self._compiled, Compiled.clear)
@@ -209,7 +212,7 @@ class Backend:
             await refuse_deadlock("shutdown", self._is_own_job)
         self._claims.discard(_SUCCEEDED)
         self.dispatcher.ready = False
-        self._worker.cancel_all()
+        self._jobs.cancel_all()
         self._loader.cancel_all()
 
         def close() -> None:
@@ -217,15 +220,15 @@ class Backend:
             self.kept.clear()
             self._close()
 
-        await self._worker.call(close, cancellable=False)
+        await self._jobs.call(close, cancellable=False)
 
     async def run(self, fn: Callable[[*Args], T], /, *args: *Args) -> T:
         self._check_job("run", fn)
-        return await self._worker.call(partial(self._job, fn, args))
+        return await self._jobs.call(partial(self._job, fn, args))
 
     async def capture(self, fn: Callable[..., T], /, *args: TensorLike) -> Graph[T]:
         self._check_job("capture", fn)
-        await refuse_deadlock("capture", self._worker.is_running)
+        await refuse_deadlock("capture", self._jobs.is_running)
 
         def record() -> Graph[T]:
             graph = Graph(self.dispatcher, self._store, fn, args)
@@ -246,7 +249,7 @@ class Backend:
 
     async def synchronize(self) -> None:
         self.dispatcher.require_ready("synchronize")
-        await refuse_deadlock("synchronize", self._worker.is_running)
+        await refuse_deadlock("synchronize", self._jobs.is_running)
         await self.run(lambda: None)
 
     def _check_job(self, what: str, fn: object) -> None:
@@ -284,8 +287,5 @@ def _for_each(items: weakref.WeakSet[T], act: Callable[[T], None]) -> None:
 
 def _check_function(what: str, fn: object) -> None:
     if not callable(fn) or inspect.iscoroutinefunction(fn):
-        kind = "the async function " * callable(fn)
+        kind = "the async function " if callable(fn) else ""
         raise InvalidArgumentError(f"{what}: expected a plain function, got {kind}{fn!r}")
-
-
-_SUCCEEDED = object()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.core.layout import PackedLayout
 from treadle.ops import Op, internal
-from treadle.tensors.memory import Buffer
 from treadle.tensors.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -27,25 +26,17 @@ def _place_of_weight(op: Op) -> int:
 
 
 def _packed(dispatcher: Dispatcher, what: str, weight: Tensor, layout: PackedLayout) -> Any:
-    source, args = weight.buffer, (weight, layout.arrangement, layout.nbytes)
+    source = weight.buffer
     if source.label is None:
         # It is no stored weight, so it may change between calls. In a graph this is a step like
         # any other, which runs only once if the weight is a constant.
-        return dispatcher.apply(internal.pack, args)
+        return dispatcher.apply(internal.pack, (weight, layout.arrangement, layout.nbytes))
 
-    # The copy hangs on the weight's buffer, so it goes when that goes.
+    # The weight's buffer holds the copy, so the two are freed together.
     if source.packed is None:
         source.packed = {}
     key = weight.address, weight.shape, weight.layout.strides, layout.arrangement
     if key not in source.packed:
-        buffer = dispatcher.reserve(what, layout, lasting=True)
-        buffer.label = source.label
-        with dispatcher.watching():
-            copy = dispatcher.engine.tensor_type(layout, buffer, buffer.block.address)
-            dispatcher.overwrite(copy, internal.pack, *args)
+        copy = dispatcher.packed_copy(what, weight, layout)
         source.packed.setdefault(key, copy)  # Another thread may have come first.
     return source.packed[key]
-
-
-def packed_copies(weight: Buffer) -> list[Tensor]:
-    return list((weight.packed or {}).values())

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from treadle.core.jobs import current
-from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout, quantized
+from treadle.core.layout import AnyLayout, CacheLayout, Layout, PackedLayout, QuantLayout, quantized
 from treadle.core.sizes import aligned
 from treadle.engine.base import Engine
+from treadle.ops import internal
 from treadle.tensors.memory import Buffer, MemoryPool, size_class
 from treadle.tensors.tensor import CPU, HOST, Operand, Owner, Quantized, Tensor
 from treadle_interfaces import (
@@ -119,6 +120,19 @@ class DeviceState(Owner):
     def new_tensor(self, what: str, layout: Layout) -> Tensor:
         buffer = self.reserve(what, layout)
         return self.engine.tensor_type(layout, buffer, buffer.block.address)
+
+    def packed_copy(self, what: str, weight: Tensor, layout: PackedLayout) -> Tensor:
+        """A stored weight in the engine's own arrangement. It is made now, even in a capture."""
+        buffer = self.reserve(what, layout, lasting=True)
+        buffer.label = weight.buffer.label
+        copy = self.engine.tensor_type(layout, buffer, buffer.block.address)
+        call = internal.pack.check(weight.layout, layout.arrangement, layout.nbytes)
+        with self.watching():
+            program = self.engine.prepare(call)
+            if program is None:
+                self.refuse(what, "the `pack` call that it asked for")
+            program.run((weight, copy), current.job)
+        return copy
 
     def watching(self) -> _Watch:
         """A context that notes the device's failures."""

@@ -43,8 +43,8 @@ _INSTEAD = {
 class _Lacking:
     """An attribute that only says what to use. A `__getattr__` would slow down all the others."""
 
-    def __init__(self, name: str, advice: str) -> None:
-        self._message = f"a tensor has no {name!r}. {advice}"
+    def __init__(self, message: str) -> None:
+        self._message = message
 
     def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
         raise AttributeError(self._message)
@@ -55,9 +55,14 @@ def explain_what_it_lacks(tensor_type: type, ops: list[str]) -> None:
     advice = {op: f"Use backend.ops.{op}" for op in ops}
     advice |= {f"{op}_": f"{_IMMUTABLE} backend.ops.{op}" for op in ops}
     advice |= {name: text for names, text in _INSTEAD.items() for name in names.split()}
+    explain(tensor_type, "a tensor", advice)
+
+
+def explain(kind: type, noun: str, advice: dict[str, str]) -> None:
+    """Give each of these attributes that the class lacks an error with its advice."""
     for name, text in advice.items():
-        if not hasattr(tensor_type, name):
-            setattr(tensor_type, name, _Lacking(name, text))
+        if not hasattr(kind, name):
+            setattr(kind, name, _Lacking(f"{noun} has no {name!r}. {text}"))
 
 
 def refuse_assignment(tensor: Any, index: Any, value: Any) -> NoReturn:

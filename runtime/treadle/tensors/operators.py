@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.ops import PUBLIC, Op, arithmetic, elementwise, products, transcendental
 from treadle.tensors.memory import Buffer
-from treadle_interfaces import DataType, TensorLike
+from treadle_interfaces import DataType, TensorLike, UnsupportedError
 from treadle_interfaces.values import Axes
 
 
@@ -92,5 +92,22 @@ class Operators:
             return self._apply(arithmetic.negative)
         return self._apply(elementwise.mul, -1)  # Which even the smallest engine has.
 
+    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
+
+    def __round__(self, ndigits: int | None = None) -> Self:
+        if ndigits:
+            raise UnsupportedError(
+                "round: a tensor rounds only to whole numbers. For one value, use "
+                f"round(x.item(), {ndigits}), and for several, x.to_numpy().round({ndigits})"
+            )
+        return self._apply(arithmetic.round)
+
     def __matmul__(self, other: TensorLike) -> Self:
         return self._apply(products.matmul, other, False)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return self.buffer.owner.apply(products.matmul, (other, self, False))

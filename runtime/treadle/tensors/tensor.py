@@ -33,6 +33,7 @@ from treadle_interfaces import (
     Device,
     DeviceError,
     DeviceLike,
+    DTypeError,
     DTypeLike,
     OutOfRangeError,
     QuantType,
@@ -123,6 +124,10 @@ class Operand(Generic[L]):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.layout} on {self.device}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        """Without this, NumPy would quietly make an array of one object."""
+        raise DTypeError(f"{self!r} is not a plain tensor, so NumPy cannot read it")
 
     def __reduce__(self) -> NoReturn:
         raise UnsupportedError(f"{self!r} cannot be pickled. Send to_numpy() or to_bytes()")
@@ -351,7 +356,7 @@ class Quantized(Operand[QuantLayout]):
         return [matrix for at in range(self.shape[0]) for matrix in self[at].matrices()]
 
 
-class Packed(Operand[PackedLayout]):
+class PackedMatrix(Operand[PackedLayout]):
     """A float matrix that `weights.pack` has rearranged for `linear`."""
 
     __slots__ = ()
@@ -359,6 +364,19 @@ class Packed(Operand[PackedLayout]):
     @property
     def dtype(self) -> DataType:
         return self.layout.dtype
+
+
+_TENSOR_MEMBERS = [name for name in dir(Tensor) if name[0] != "_" and hasattr(Tensor, name)]
+habits.explain(
+    Quantized,
+    "a quantized weight",
+    dict.fromkeys(_TENSOR_MEMBERS, "Call dequantize() for a tensor of its values"),
+)
+habits.explain(
+    PackedMatrix,
+    "a packed weight",
+    dict.fromkeys(_TENSOR_MEMBERS, "Only linear can read it, so read it before weights.pack"),
+)
 
 
 class Cache(Operand[CacheLayout]):

@@ -15,13 +15,12 @@ from numpy.typing import ArrayLike
 from treadle import quant
 from treadle.core import arrays
 from treadle.core.jobs import Job, Worker, current
-from treadle.core.layout import Layout, PackedLayout, QuantLayout, Shape, dense, integers, quantized
+from treadle.core.layout import Layout, QuantLayout, Shape, dense, integers, quantized
 from treadle.core.process import Resident
 from treadle.core.sizes import aligned
 from treadle.engine.state import DeviceState
-from treadle.ops import internal
 from treadle.quant.form import Bytes
-from treadle.tensors.tensor import Packed, Quantized, Tensor
+from treadle.tensors.tensor import PackedMatrix, Quantized, Tensor
 from treadle.weights.inspection import local_header
 from treadle.weights.lookups import Lookups
 from treadle_interfaces import (
@@ -44,7 +43,7 @@ _WIDENED = {"int16": DataType.INT32, "uint16": DataType.INT32, "uint64": DataTyp
 _MAX_SUGGESTED = 2000
 """How many names to search for a near miss. Each takes tens of microseconds."""
 
-Weight: TypeAlias = Tensor | Quantized | Packed
+StoredWeight: TypeAlias = Tensor | Quantized | PackedMatrix
 Progress: TypeAlias = Callable[[LoadProgress], object]
 
 
@@ -56,7 +55,7 @@ class Store(Resident, Mapping[str, Any]):
     def __init__(self, state: DeviceState, loader: Worker) -> None:
         super().__init__()
         self._state, self._loader = state, loader
-        self._weights: dict[str, Weight] = {}
+        self._weights: dict[str, StoredWeight] = {}
         self._lookups: dict[Job, Lookups] = {}
         self.changes = 0
         """Counts them, so that a graph knows when to look at its weights again."""
@@ -76,17 +75,17 @@ class Store(Resident, Mapping[str, Any]):
         finally:
             self._lookups.pop(job, None)
 
-    def snapshot(self) -> dict[str, Weight]:
+    def snapshot(self) -> dict[str, StoredWeight]:
         """This is not noted as a lookup."""
         return self._weights.copy()
 
-    def _find(self, name: Any) -> Weight | None:
+    def _find(self, name: Any) -> StoredWeight | None:
         weight = self._weights.get(name)
         if self._lookups and (lookups := self._lookups.get(current.job)) is not None:
             lookups.note(name, weight)
         return weight
 
-    def _all(self) -> dict[str, Weight]:
+    def _all(self) -> dict[str, StoredWeight]:
         weights = self.snapshot()
         if (lookups := self._lookups.get(current.job)) is not None:
             lookups.note_all(weights)
@@ -175,12 +174,8 @@ class Store(Resident, Mapping[str, Any]):
         if layout is None:
             return weight
         with self._staging("pack", replace=True) as staged:
-            program = engine.prepare(
-                internal.pack.check(weight.layout, layout.arrangement, layout.nbytes)
-            )
-            assert program is not None
-            self._reserve("pack", {name: layout}, True, staged)
-            program.run((weight, staged[name]), current.job)
+            copy = self._state.packed_copy("pack", weight, layout)
+            staged[name] = PackedMatrix(layout, copy.buffer, copy.address)
             return staged[name]
 
     async def load(
@@ -278,13 +273,11 @@ class Store(Resident, Mapping[str, Any]):
     def _reserved_nbytes(self, layout: Layout | QuantLayout) -> int:
         return aligned(self._state.stored_nbytes(layout) or 1)
 
-    def _allocate(self, what: str, name: str, layout: Layout | QuantLayout) -> Weight:
+    def _allocate(self, what: str, name: str, layout: Layout | QuantLayout) -> StoredWeight:
         buffer = self._state.reserve(what, layout, lasting=True)
         buffer.label = name
         if isinstance(layout, QuantLayout):
             return Quantized(layout, buffer, buffer.block.address)
-        if isinstance(layout, PackedLayout):
-            return Packed(layout, buffer, buffer.block.address)
         return self._state.engine.tensor_type(layout, buffer, buffer.block.address)
 
     def _upload_blocks(self, weight: Quantized, raw: Bytes) -> None:
