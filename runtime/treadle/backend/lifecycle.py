@@ -12,7 +12,7 @@ from treadle.backend.capture import Graph
 from treadle.backend.compiled import Compiled
 from treadle.backend.dispatch import Dispatcher
 from treadle.backend.factory import Factory
-from treadle.core.jobs import Request, Worker, current, refuse_deadlock
+from treadle.core.jobs import JobThread, Request, current, refuse_deadlock
 from treadle.engine import Engine
 from treadle.ops import bind_ops
 from treadle.weights.store import Store
@@ -57,8 +57,8 @@ class Backend:
     def __init__(self, engine: Engine, memory_limit: int | None = None) -> None:
         self.engine = engine
         self.dispatcher = Dispatcher(engine, memory_limit)
-        self._jobs = Worker(f"treadle-{engine.name}")
-        self._loader = Worker(f"treadle-{engine.name}-loader", "load")
+        self._jobs = JobThread(f"treadle-{engine.name}")
+        self._loader = JobThread(f"treadle-{engine.name}-loader", "load")
         self._graphs: weakref.WeakSet[Graph[Any]] = weakref.WeakSet()
         self._compiled: weakref.WeakSet[Compiled[Any, Any]] = weakref.WeakSet()
         self._engine_open = False

@@ -194,7 +194,7 @@ def _release_frames(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-class Worker(Resident):
+class JobThread(Resident):
     """Runs jobs one at a time, in order. Its thread ends with the last job unless it lingers.
 
     `name` is its thread's, and `what` is the user's name for a call, as errors give it.

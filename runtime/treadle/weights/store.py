@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from treadle import quant
 from treadle.core import arrays
-from treadle.core.jobs import Job, Worker, current
+from treadle.core.jobs import Job, JobThread, current
 from treadle.core.layout import Layout, QuantLayout, Shape, dense, integers, quantized
 from treadle.core.process import Resident
 from treadle.core.sizes import aligned
@@ -52,7 +52,7 @@ class Store(Resident, Mapping[str, Any]):
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, state: DeviceState, loader: Worker) -> None:
+    def __init__(self, state: DeviceState, loader: JobThread) -> None:
         super().__init__()
         self._state, self._loader = state, loader
         self._weights: dict[str, StoredWeight] = {}

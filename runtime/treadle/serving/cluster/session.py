@@ -26,7 +26,7 @@ class _Membership:
     """A process has one Ray, which its blocks share. The methods run on `thread`, in turn."""
 
     def __init__(self) -> None:
-        self.thread = jobs.Worker("treadle-ray")
+        self.thread = jobs.JobThread("treadle-ray")
         self._blocks: dict[object, Sequence[WorkerSpec]] = {}
         self._must_shut_down = self._is_private = False
 

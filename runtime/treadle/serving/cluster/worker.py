@@ -35,8 +35,8 @@ class RayWorker(Worker):
         self.name, self._actor = name, actor
         self._label = f"worker {name!r}"
         """For errors. It gains the device once the actor has said which that is."""
-        self._job_thread = jobs.Worker(f"treadle-{name}")
-        self._watch_thread = jobs.Worker(f"treadle-{name}-watch")
+        self._job_thread = jobs.JobThread(f"treadle-{name}")
+        self._watch_thread = jobs.JobThread(f"treadle-{name}-watch")
         self._job_numbers = count()
         self._unready_reason: str | None = None
         self._watch = anyio.CancelScope()
