@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from treadle.core.arrays import convert
 from treadle.core.jobs import Job
-from treadle.core.layout import AnyLayout, CacheLayout, Layout, QuantLayout
+from treadle.core.layout import AnyLayout, CacheLayout, Layout, PackedLayout, QuantLayout, packed
 from treadle.core.lifetimes import releasing
 from treadle.engine.base import BLOCK_ROWS, Engine, Launch, Operands, Program
 from treadle.ops import PUBLIC, Call, formulas, fused
@@ -35,6 +35,7 @@ __all__ = [
     "Layout",
     "Operands",
     "Options",
+    "PackedLayout",
     "Program",
     "QuantLayout",
     "Quantized",
@@ -44,6 +45,7 @@ __all__ = [
     "fused",
     "host",
     "out_of_range",
+    "packed",
     "releasing",
     "supported_ops",
 ]
