@@ -7,7 +7,7 @@ import pytest
 
 from cuda import stand_in
 from cuda.stand_in.assembler import Assembler
-from treadle.cuda import CudaBackend
+from treadle.cuda import CudaBackend, selfcheck
 
 if importlib.util.find_spec("triton") is None:  # It has wheels for Linux only.
     collect_ignore_glob = ["*"]
@@ -49,10 +49,17 @@ def machine(install):
 
 
 @pytest.fixture
+def no_self_check(monkeypatch):
+    """On the stand-in it takes longer than most tests, and always computes the same."""
+    monkeypatch.setattr(selfcheck, "run", lambda engine: None)
+
+
+@pytest.fixture
 def gpu(request):
     """A GPU of either kind."""
     if not stand_in.ON_HARDWARE:
         request.getfixturevalue("machine")
+        request.getfixturevalue("no_self_check")
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ class TestCudaInFull(BackendConformance):
         if stand_in.ON_HARDWARE:
             return CudaBackend
         request.getfixturevalue("install")(capabilities=(90, 80))
+        request.getfixturevalue("no_self_check")
         return lambda **options: CudaBackend(**{"device": "cuda:1"} | options)
 
 
@@ -38,6 +39,6 @@ class TestCudaCompiled(ValueTests):
     examples = 1
 
     @pytest.fixture
-    def backend_factory(self, install, assembler):
+    def backend_factory(self, install, assembler, no_self_check):
         install(assembler=assembler)
         return CudaBackend

@@ -1,6 +1,6 @@
 """Runs a kernel variant on Triton's interpreter, made to behave more like a GPU.
 
-This leans on Triton's private names, so it is the one file that a new Triton can break.
+This leans on Triton's private names, so a new Triton can break it, as it can `shortcuts.py`.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from triton.language.extra import libdevice  # noqa: E402
 from triton.runtime import interpreter as stock  # noqa: E402
 from triton.runtime.interpreter import TensorHandle  # noqa: E402
 
-from cuda.stand_in import arithmetic  # noqa: E402
+from cuda.stand_in import arithmetic, shortcuts  # noqa: E402
 from treadle.core.trees import map_leaves  # noqa: E402
 from treadle.cuda.compiler import Constant  # noqa: E402
 
@@ -80,10 +80,13 @@ def _dp4a(a, b, total):
 
 
 def _prmt(low, high, selectors):
-    nibbles = selectors[..., None] >> np.arange(0, 16, 4, dtype=np.uint32) & 15
-    assert nibbles.max() < 8, "the fourth bit would ask for the byte's sign"
-    source = np.concatenate([_bytes_of(low, np.uint8), _bytes_of(high, np.uint8)], -1)
-    return np.ascontiguousarray(np.take_along_axis(source, nibbles, -1)).view(np.uint32)[..., 0]
+    assert not (selectors & 0x8888).any(), "a nibble's fourth bit would ask for the byte's sign"
+    source = (high.astype(np.uint64) << 32) | low.astype(np.uint32)
+    result = np.zeros(source.shape, np.uint32)
+    for place in range(4):
+        chosen = ((selectors >> (4 * place)) & 7).astype(np.uint32)
+        result |= ((source >> (8 * chosen)).astype(np.uint32) & 0xFF) << (8 * place)
+    return result
 
 
 def _inline_asm(text, constraints, values, types, pure, pack):
@@ -156,8 +159,7 @@ libdevice.erfc = _library_function(np.vectorize(math.erfc))
 libdevice.sinpi = _library_function(lambda x: np.sin(np.pi * x))
 libdevice.cospi = _library_function(lambda x: np.cos(np.pi * x))
 
-# Stock Triton patches the language again at every call of a helper, which is most of its time.
-stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+shortcuts.install()
 stock.InterpretedFunction.__call__ = _call
 
 # Triton 3.6 calls `int` on a one-element array, which NumPy 2.4 refuses.
