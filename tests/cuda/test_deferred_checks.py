@@ -28,6 +28,18 @@ async def test_a_bad_index_raises_once_at_the_next_read(look_up):
         assert look_up(1).tolist() == [[1]]
 
 
+async def test_of_several_faults_the_first_is_raised(backend, look_up):
+    def take(index):
+        return backend.ops.take(backend.factory.ones(2), backend.factory.from_numpy([index]), 0)
+
+    with treadle.deferred_checks():
+        result = take(0) + look_up(5) + look_up(6) + take(7)
+        with bad_id():
+            result.tolist()
+        with pytest.raises(OutOfRangeError, match=r"^take: index 8 "):
+            (take(8) + look_up(5)).tolist()
+
+
 async def test_a_bad_index_that_is_never_read_raises_as_the_outermost_block_ends(look_up):
     passed = []
 

@@ -35,6 +35,10 @@ class Check:
         return checks.out_of_range(self.op, self.what, value, low, end)
 
 
+class HasFailed:
+    """Stands for the flag that the first failure sets, so that later ones leave no record."""
+
+
 class Faults:
     """A record per check, in pinned memory, so that reading them takes no copy.
 
@@ -46,6 +50,8 @@ class Faults:
         self._memory = driver.allocate_pinned(_CAPACITY * _RECORD.itemsize)
         self._records = self._memory.data.view(_RECORD)
         self._records["end"] = _CLEAR
+        self._has_failed = driver.allocate_pinned(1)
+        self._has_failed.data[:] = False
         self._slots: dict[Check, int] = {}
         self._unused = iter(range(_CAPACITY))
         self._owner: Job | None = None
@@ -53,7 +59,9 @@ class Faults:
         """The checks in the owner's queued work, in order."""
         self._found: WeakKeyDictionary[Job, InvalidArgumentError] = WeakKeyDictionary()
 
-    def address(self, check: Check) -> int:
+    def address(self, check: Check | HasFailed) -> int:
+        if isinstance(check, HasFailed):
+            return self._has_failed.address
         if check not in self._slots:
             self._slots.setdefault(check, next(self._unused))
         return self._memory.address + self._slots[check] * _RECORD.itemsize
@@ -92,4 +100,5 @@ class Faults:
             if end != _CLEAR:
                 self._found.setdefault(self._owner, check.error(value, end))
         self._records["end"] = _CLEAR
+        self._has_failed.data[:] = False
         self._owner, self._unread = None, {}

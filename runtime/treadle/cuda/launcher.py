@@ -12,7 +12,7 @@ import numpy as np
 from treadle.core.jobs import Job, current
 from treadle.cuda import compiler
 from treadle.cuda.driver import DEFAULT_SHARED_MEMORY, Command, Driver, Loaded
-from treadle.cuda.faults import Check, Faults
+from treadle.cuda.faults import Check, Faults, HasFailed
 from treadle.cuda.plan import Plan, Step
 from treadle.engine import Launch, Operands, Program
 from treadle.engine.planning import Address
@@ -101,7 +101,9 @@ class _LoadedStep:
         self._block = (compiler.WARP * step.variant.warps,)
         self._pointers = [(at, a) for at, a in enumerate(step.arguments) if isinstance(a, Address)]
         self._arguments: list[Any] = [
-            np.uint64(launcher.faults.address(each)) if isinstance(each, Check) else each
+            np.uint64(launcher.faults.address(each))
+            if isinstance(each, Check | HasFailed)
+            else each
             for each in (*step.arguments, *compiler.HIDDEN_ARGUMENTS)
         ]
         self._usual = launcher.load(step.variant)

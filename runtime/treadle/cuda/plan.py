@@ -14,7 +14,7 @@ from treadle.core.layout import merged_axes, strided
 from treadle.core.trees import map_leaves
 from treadle.cuda.compiler import Constant, Parameter, Variant
 from treadle.cuda.driver import Gpu
-from treadle.cuda.faults import Check
+from treadle.cuda.faults import Check, HasFailed
 from treadle.engine.planning import Address, BasePlan, Ref
 from treadle.ops import Call
 from treadle_interfaces import DataType, UnsupportedError
@@ -40,11 +40,19 @@ class View(NamedTuple):
     strides: tuple[Any, ...] = ()
 
 
+class Checking(NamedTuple):
+    """A `Check` as a kernel sees it."""
+
+    record: Any
+    has_failed: Any
+    low: Any
+
+
 class Step(NamedTuple):
     variant: Variant
     """For operands that start on 16-byte boundaries."""
     grid: tuple[int, ...]
-    arguments: list[Address | Check | np.generic]
+    arguments: list[Address | Check | HasFailed | np.generic]
 
 
 def power_of_two(size: int, least: int = 1, most: int = 1 << 62) -> int:
@@ -85,9 +93,9 @@ class Plan(BasePlan):
         self.op = call.op
         self.add(call, operands)
 
-    def check(self, what: str, low: int | None = 0, op: str | None = None) -> tuple[Any, ...]:
+    def check(self, what: str, low: int | None = 0, op: str | None = None) -> Checking:
         """The argument with which a kernel calls `within`."""
-        return Check(op or self.op, what, low), Constant(low)
+        return Checking(Check(op or self.op, what, low), HasFailed(), Constant(low))
 
     def splits(self, programs: int, most: int, per_processor: int = 2) -> int:
         """Into how many parts to cut a reduction, so that few programs still fill the GPU."""
@@ -149,6 +157,8 @@ def _parameter(value: Any) -> tuple[str, Any, bool]:
         return "*" + TRITON_TYPES[value.dtype], value, value.offset % 16 == 0
     if isinstance(value, Check):
         return "*i64", value, True
+    if isinstance(value, HasFailed):
+        return "*u8", value, True
     if isinstance(value, _Stride):
         return "i64", np.int64(value.elements), value.elements % 16 == 0
     hint = isinstance(value, int) and value % 16 == 0

@@ -75,15 +75,21 @@ def as_stored(view, value):
 
 @triton.jit
 def report(check, failed, value, end):
-    """Leave the record that `faults.py` reads. Of several failures, any one is kept."""
-    record = check[0] + tl.zeros(failed.shape, tl.int32)
-    tl.store(record, value, failed)
-    tl.store(record + 1, end, failed)
+    """Leave the record that `faults.py` reads, unless an earlier kernel has left one.
+
+    Of several failures in one kernel, any one is kept.
+    """
+    everywhere = tl.zeros(failed.shape, tl.int32)
+    record, has_failed = check.record + everywhere, check.has_failed + everywhere
+    is_first = tl.load(has_failed, failed, other=1, volatile=True) == 0
+    tl.store(record, value, is_first)
+    tl.store(record + 1, end, is_first)
+    tl.store(has_failed, 1, is_first)
 
 
 @triton.jit
 def within(check, value, end, mask):
     """`mask`, less the places where `value` is out of range, which are reported."""
-    fits = (value >= check[1]) & (value < end)
+    fits = (value >= check.low) & (value < end)
     report(check, mask & ~fits, value, end)
     return mask & fits
