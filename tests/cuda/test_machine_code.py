@@ -253,6 +253,15 @@ def test_every_quantized_tile_uses_tensor_cores(compiled, target, qtype, rows, d
     assert rows > 16 or tiled.count_in_loop("BAR", around="HG?MMA") <= MOST_BARRIERS
 
 
+@every_format
+def test_float16_products_take_tf32_only_in_a_loop_of_its_own(compiled, qtype):
+    """That one is for the tiles whose weights float16 cannot hold."""
+    reports = compiled(call("linear", tensor(F16, 16, 4096), quantized((4096, 4096), qtype)))
+    tiled, in_16_bits = reports["tiled_product"], r"HG?MMA(?!.*TF32)"
+    assert tiled.count_in_loop(r"HG?MMA.*TF32", around=in_16_bits) == 0
+    assert tiled.count_in_loop("BAR", around=in_16_bits) <= MOST_BARRIERS
+
+
 @exhaustive
 @pytest.mark.parametrize("rows", [1, 16, 512])
 def test_rows_of_an_odd_length_compile(compiled, rows):
@@ -279,9 +288,10 @@ def test_float_products_use_16_byte_loads_and_tensor_cores(compiled, target, dty
         assert rows > 16 or tiled.count_in_loop("BAR", around="HG?MMA") <= MOST_BARRIERS
 
 
-def test_a_prompts_attention_in_16_bits_uses_no_tf32(compiled, target):
-    q, ids = tensor(BF16, 512, 32, 128), tensor(I32, 512)
-    cache, table = paged(4096, 16, 8, 128, BF16, 128), tensor(I32, 1, 32)
+@pytest.mark.parametrize("dtype", tiers([F16, BF16], BF16))
+def test_a_prompts_attention_in_16_bits_uses_no_tf32(compiled, target, dtype):
+    q, ids = tensor(dtype, 512, 32, 128), tensor(I32, 512)
+    cache, table = paged(4096, 16, 8, 128, dtype, 128), tensor(I32, 1, 32)
     report = compiled(call("paged_attention", q, cache, table, ids, ids))["paged_flash_attention"]
     assert report.count(TENSOR_CORE[target.capability])
     assert not report.count(r"HG?MMA.*TF32")
@@ -351,8 +361,9 @@ def test_penalties_and_masks_compile(compiled):
 
 
 @exhaustive
-def test_expert_products_use_16_byte_loads_and_tensor_cores(compiled, target):
-    for each in expert_calls(BF16):
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_expert_products_use_16_byte_loads_and_tensor_cores(compiled, target, dtype):
+    for each in expert_calls(dtype):
         reports = compiled(each)
         if "tiled_experts" in reports:
             assert reports["tiled_experts"].count(TENSOR_CORE[target.capability])

@@ -47,6 +47,11 @@ class PackedForm(Form):
         return tuple((self.bits & -2 * width, width) for width in (8, 4, 2, 1) if self.bits & width)
 
     @property
+    def largest_level(self) -> int:
+        """By magnitude."""
+        return max(map(abs, self.levels))
+
+    @property
     def table(self) -> tuple[int, ...] | None:
         """The levels, four to a word, unless they are evenly spaced."""
         if isinstance(self.levels, range):

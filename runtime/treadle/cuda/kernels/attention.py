@@ -103,12 +103,20 @@ def _biased(scores, scale, bias):
 
 
 @triton.jit
+def _weights(scores, peak, OPERAND: tl.constexpr):
+    """The softmax's numerators. Any common factor cancels, so in float16 they are given one that
+    keeps a slight weight from becoming 0, since its value may be large."""
+    weights = tl.exp2(scores - finite_base(peak))
+    return weights * 2.0**15 if OPERAND.is_fp16() else weights
+
+
+@triton.jit
 def attend(state, q, k, v, visible, scale, bias):
     """Take in a block of keys."""
     earlier, total, mixed = state
     scores = tl.where(visible, _biased(_scores(q, k), scale, bias), -INFINITY)
     peak = tl.maximum(earlier, row_max(scores))
-    weights, decay = tl.exp2(scores - finite_base(peak)), tl.exp2(earlier - finite_base(peak))
+    weights, decay = _weights(scores, peak, q.dtype), tl.exp2(earlier - finite_base(peak))
     mixed = dot(weights.to(v.dtype), v, mixed * decay, "tf32x3")
     return peak, total * decay + row_sum(weights), mixed
 
@@ -126,7 +134,7 @@ def contribution(q, k, v, visible, peak, scale, bias):
     """What one key adds to the weighted sum of values."""
     score = row_max(_scores(q, tl.broadcast_to(k.to(q.dtype), (16, k.shape[1]))))
     score = _biased(score, scale, bias)
-    return tl.where(visible & (score != -INFINITY), tl.exp2(score - finite_base(peak)) * v, 0)
+    return tl.where(visible & (score != -INFINITY), _weights(score, peak, q.dtype) * v, 0)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import at_least_once, load, load_as, share, store, unravel, within
 from treadle.cuda.kernels.rows import own_part
 from treadle.cuda.kernels.tf32 import dot
-from treadle.cuda.kernels.unpack import GROUP, PANEL, read_weights
+from treadle.cuda.kernels.unpack import GROUP, PANEL, exceeds_float16, read_weights
 from treadle.cuda.packing import Packing
 from treadle.cuda.plan import Plan, flatten, varying
 from treadle.engine.planning import Ref, as_matrices
@@ -22,18 +22,27 @@ from treadle_interfaces import DataType
 
 _BAND = 8
 """Tiles of x that run side by side, so that both operands are found in the L2 cache."""
+_SCANNED = tl.constexpr(512)
+"""The weights of a row whose scales are checked at once."""
 
 
 @triton.jit
-def _packed_tile(
-    w, tile, start, end, FORM: tl.constexpr, DTYPE: tl.constexpr, N: tl.constexpr, K: tl.constexpr
-):
-    """`[N, K]` weights, decoded in registers."""
+def _places(w, tile, start, end, N: tl.constexpr, K: tl.constexpr):
+    """Those of `[N, K]` packed weights, and which of them exist."""
     panel = tile * (N // PANEL) + tl.arange(0, N // PANEL)[:, None, None]
     row = tl.arange(0, PANEL)[None, :, None]
     group = start // GROUP + tl.arange(0, K // GROUP)[None, None, :]
-    live = (panel < w.panels) & (group < tl.cdiv(end, GROUP))
-    return read_weights(w, (panel, group, row), live, FORM, DTYPE).reshape(N, K)
+    return (panel, group, row), (panel < w.panels) & (group < tl.cdiv(end, GROUP))
+
+
+@triton.jit
+def _tile_exceeds_float16(w, tile, first, end, FORM: tl.constexpr, N: tl.constexpr):
+    """This reads only the scales."""
+    found = tl.zeros((N // PANEL, PANEL, _SCANNED // GROUP), tl.int1)
+    for start in range(first, end, _SCANNED):
+        place, live = _places(w, tile, start, end, N, _SCANNED)
+        found |= exceeds_float16(w, place, live, FORM)
+    return tl.max(found.to(tl.int32)) != 0
 
 
 @triton.jit
@@ -48,6 +57,42 @@ def _evens_first(weights, start):
     reordered = weights.reshape(rows, columns // 8, 4, 2).permute(0, 1, 3, 2)
     at = tl.arange(0, columns)
     return reordered.reshape(rows, columns), start + at // 8 * 8 + at % 4 * 2 + at // 4 % 2
+
+
+@triton.jit
+def _sums_in(
+    x,
+    w,
+    batch,
+    m,
+    live,
+    tile_n,
+    outputs,
+    first,
+    end,
+    FORM: tl.constexpr,
+    OPERAND: tl.constexpr,
+    PRECISION: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+):
+    """`tile_sums`, with both operands converted to `OPERAND` whatever their range."""
+    n = tile_n * N + tl.arange(0, N)[:, None]
+    total = tl.zeros((N, m.shape[1]), tl.float32)
+    for start in range(first, at_least_once(first, end), K):
+        k = start + tl.arange(0, K)
+        if FORM is None:
+            weights = load_as(
+                w, batch + (n, k[None, :]), (n < outputs) & (k < end)[None, :], OPERAND
+            )
+        else:
+            place, exists = _places(w, tile_n, start, end, N, K)
+            weights = read_weights(w, place, exists, FORM, OPERAND).reshape(N, K)
+            if OPERAND.is_fp32():
+                weights, k = _evens_first(weights, start)
+        values = load_as(x, batch + (m, k[:, None]), live & (k < end)[:, None], OPERAND)
+        total = dot(weights, values, total, PRECISION)
+    return total
 
 
 @triton.jit
@@ -68,20 +113,15 @@ def tile_sums(
     K: tl.constexpr,
 ):
     """Tile `tile_n` of the weights times the `live` rows `m` of x, over k from `first` to `end`."""
-    n = tile_n * N + tl.arange(0, N)[:, None]
-    total = tl.zeros((N, m.shape[1]), tl.float32)
-    for start in range(first, at_least_once(first, end), K):
-        k = start + tl.arange(0, K)
-        if FORM is None:
-            weights = load_as(
-                w, batch + (n, k[None, :]), (n < outputs) & (k < end)[None, :], OPERAND
-            )
-        else:
-            weights = _packed_tile(w, tile_n, start, end, FORM, OPERAND, N, K)
-            if OPERAND.is_fp32():
-                weights, k = _evens_first(weights, start)
-        values = load_as(x, batch + (m, k[:, None]), live & (k < end)[:, None], OPERAND)
-        total = dot(weights, values, total, PRECISION)
+    total = _sums_in(
+        x, w, batch, m, live, tile_n, outputs, first, end, FORM, OPERAND, PRECISION, N, K
+    )
+    may_not_fit: tl.constexpr = FORM is not None and OPERAND.is_fp16()
+    if may_not_fit and _tile_exceeds_float16(w, tile_n, first, end, FORM, N):
+        # That is rare, so such a tile is summed again in TF32, which has float32's range.
+        total = _sums_in(
+            x, w, batch, m, live, tile_n, outputs, first, end, FORM, tl.float32, PRECISION, N, GROUP
+        )
     return total
 
 

@@ -13,6 +13,7 @@ PANEL = tl.constexpr(packing.PANEL)
 GROUP = tl.constexpr(packing.GROUP)
 _EACH_BYTE = tl.constexpr(packing.EACH_BYTE)
 _SIGNS = tl.constexpr(0x80 * packing.EACH_BYTE)
+_FLOAT16_MAX = tl.constexpr(65504.0)
 
 
 @triton.jit
@@ -138,6 +139,19 @@ def read_scales(w, place, quad, live, FORM: tl.constexpr):
         elif FORM.factor is not None:
             minimum *= _factor(factor >> 4, FORM)
     return scale, minimum
+
+
+@triton.jit
+def exceeds_float16(w, place, live, FORM: tl.constexpr):
+    """For each place, whether a weight could overflow float16, or lose bits as a subnormal."""
+    exceeds = tl.zeros(live.shape, tl.int1)
+    for span in tl.static_range(GROUP // FORM.span):
+        scale, minimum = read_scales(w, place, span * FORM.span // 4, live, FORM)
+        step = tl.abs(scale)
+        in_range = step * FORM.largest_level + tl.abs(minimum) <= _FLOAT16_MAX
+        keeps_bits = tl.abs(step.to(tl.float16).to(tl.float32) - step) <= step * 2.0**-11
+        exceeds |= live & ~(in_range & keeps_bits)
+    return exceeds
 
 
 @triton.jit
