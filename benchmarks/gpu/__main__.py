@@ -39,7 +39,7 @@ def pytest(*selection: str) -> list[str]:
 
 
 def commands(name: str, rehearse: bool) -> list[list[str]]:
-    stage = python("-m", "benchmarks.gpu.stage", *["--rehearse"] * rehearse)
+    stage = python("-m", "benchmarks.gpu.stage", *(["--rehearse"] if rehearse else []))
     match name:
         case "tests" | "exhaustive" if rehearse:
             return [pytest(REHEARSED_TESTS)]

@@ -101,12 +101,13 @@ class _LlamaRace:
 def _llama(bench: Bench, shape: Shape, decoding: Target, prompts: Target | None) -> None:
     with ExitStack() as stack:
         race = _LlamaRace(bench, shape, stack)
-        jobs = [
-            (f"Decoding step, batch of {batch}", race.decode, batch, batch == 1 and decoding)
-            for batch in bench.sizes.batches
-        ]
+        batches = [batch for batch in bench.sizes.batches if batch > 1]
         # Those with targets go first, in case the stage runs out of time.
-        jobs[1:1] = [(f"Prompt of {n}", race.prompt, n, prompts) for n in bench.sizes.prompts]
+        jobs = [
+            ("Decoding step, batch of 1", race.decode, 1, decoding),
+            *((f"Prompt of {n}", race.prompt, n, prompts) for n in bench.sizes.prompts),
+            *((f"Decoding step, batch of {n}", race.decode, n, None) for n in batches),
+        ]
         if bench.peer is not None or not bench.is_timed:
             with bench.guard("Logits agree with PyTorch's") as job:
                 race.compare_logits(job)

@@ -54,13 +54,16 @@ def shallow(sizes: Sizes) -> Sizes:
 
 def main(name: str, rehearse: bool, untimed: bool) -> bool:
     sizes = TINY if rehearse else Sizes()
+    if untimed:
+        sizes = shallow(sizes)
     with (
         tempfile.TemporaryDirectory() as folder,
         start_blocking_portal() as portal,
         portal.wrap_async_context_manager(CudaBackend()) as backend,
     ):
-        sizes = shallow(sizes) if untimed else sizes
-        bench = Bench(backend, portal, Path(folder), sizes, None, not untimed, not rehearse)
+        bench = Bench(
+            backend, portal, Path(folder), sizes, is_timed=not untimed, has_targets=not rehearse
+        )
         if name != "smoke" and not untimed:
             with bench.guard("Starting PyTorch"):
                 bench.peer = find_peer(rehearse)

@@ -123,12 +123,12 @@ def build(variant: Variant, gpu: Gpu) -> Binary:
             compiled = triton.compile(source, target, options | {"num_stages": stages})
         except Exception as error:
             raise KernelError(f"cuda: Triton did not compile {source.name}: {error}") from error
-        check_hidden_arguments(compiled.asm["ptx"], len(variant.aligned))
-        about = compiled.metadata
-        assert about.global_scratch_size == about.profile_scratch_size == 0
-        if about.shared <= gpu.shared_memory:
-            return Binary(about.name, compiled.asm["cubin"], compiled.asm["ptx"], about.shared)
+        metadata, ptx = compiled.metadata, compiled.asm["ptx"]
+        check_hidden_arguments(ptx, len(variant.aligned))
+        assert metadata.global_scratch_size == metadata.profile_scratch_size == 0
+        if metadata.shared <= gpu.shared_memory:
+            return Binary(metadata.name, compiled.asm["cubin"], ptx, metadata.shared)
     raise KernelError(
-        f"cuda: {source.name} needs {about.shared} bytes of shared memory, "
+        f"cuda: {source.name} needs {metadata.shared} bytes of shared memory, "
         f"but {gpu.name} has {gpu.shared_memory}"
     )

@@ -54,6 +54,8 @@ class UserKernels(CustomKernels[_Kernel]):
 
 
 def _passed(arg: Any) -> np.generic:
-    if isinstance(arg, np.generic | bool):
-        return np.bool_(arg) if isinstance(arg, bool) else arg
+    if isinstance(arg, np.generic):
+        return arg
+    if isinstance(arg, bool):
+        return np.bool_(arg)
     return scalar(arg) if isinstance(arg, float) else np.int32(arg)

@@ -17,7 +17,7 @@ from treadle.cuda.plan import Plan, Step
 from treadle.engine import Launch, Operands, Program
 from treadle.engine.planning import Address
 
-_STRIDE = 16
+_OPS_PER_MARK = 16
 """The host runs at most twice this many ops ahead of the device, so that a cancel is felt soon."""
 
 
@@ -77,7 +77,7 @@ class Launcher:
         if current.job.deferred_checks is not None:
             return
         self._submitted += 1
-        if self._submitted % _STRIDE == 0:
+        if self._submitted % _OPS_PER_MARK == 0:
             earlier, self._mark = self._mark, self.driver.mark()
             self.driver.wait(earlier)
 
@@ -106,7 +106,7 @@ class _LoadedStep:
             else each
             for each in (*step.arguments, *compiler.HIDDEN_ARGUMENTS)
         ]
-        self._usual = launcher.load(step.variant)
+        self._when_aligned = launcher.load(step.variant)
 
     def command(self, operands: Operands) -> Command:
         arguments, variant = self._arguments.copy(), self._step.variant
@@ -115,7 +115,7 @@ class _LoadedStep:
             address = operands[pointer.slot].address + pointer.offset
             arguments[at] = np.uint64(address)
             hints[at] &= address % 16 == 0  # A view can start anywhere.
-        function, shared_memory = self._usual
+        function, shared_memory = self._when_aligned
         if (aligned := tuple(hints)) != variant.aligned:
             function, shared_memory = self._launcher.load(variant._replace(aligned=aligned))
         return Command(function, self._step.grid, self._block, arguments, shared_memory)

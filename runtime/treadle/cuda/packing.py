@@ -7,9 +7,16 @@ time, next to its neighbours' reads, and needs nothing from another thread.
 A group's codes are 8 quads, with a code in each byte of a quad. A code is cut into planes of 8, 4,
 2 or 1 bits. A plane of width w takes w words: quad q is in word `q * w // 8`, shifted by
 `q * w % 8`. The codes of a panel are then `[word, group, 4]`.
+
+For 5-bit codes, each byte of a group's five words holds these pieces of quads q0 to q7:
+
+    bit       7   6   5   4   3   2   1   0
+    word 0  [   q1 bits 0-3 ][   q0 bits 0-3 ]    and so on to q7, in words 1 to 3
+    word 4   q7  q6  q5  q4  q3  q2  q1  q0       bit 4 of each
 """
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +51,8 @@ class PackedForm(Form):
     @property
     def planes(self) -> tuple[tuple[int, int], ...]:
         """Each one's lowest bit in a code, which is also its first word, and its width."""
-        return tuple((self.bits & -2 * width, width) for width in (8, 4, 2, 1) if self.bits & width)
+        widths = [width for width in (8, 4, 2, 1) if self.bits & width]
+        return tuple(zip(accumulate(widths, initial=0), widths, strict=False))
 
     @property
     def largest_level(self) -> int:
@@ -120,7 +128,7 @@ class Packing:
         blocks = self.format.decode(raw.reshape(-1, self.format.nbytes))
         parts |= blocks._asdict() | {"codes": self._to_words(blocks.codes, len(raw))}
         if self.form.shares_factor_byte:
-            parts["factors"] = parts["factors"] | parts["min_factors"] << 4
+            parts["factors"] = parts["factors"] | (parts["min_factors"] << 4)
         for name, (dtype, per_row, offset) in self.fields.items():
             panels = parts[name].reshape(len(raw) // PANEL, PANEL, per_row).swapaxes(1, 2)
             yield offset + first_row * per_row * dtype.itemsize, np.ascontiguousarray(panels)
@@ -154,12 +162,17 @@ class Packing:
         quads = np.ascontiguousarray(codes).view(np.uint32).reshape(rows, self.groups, 8)
         words = np.zeros((len(quads), self.form.bits, self.groups), np.uint32)
         for quad, low, word, shift, mask in self._quad_places():
-            words[:, word] |= (quads[..., quad] >> low & mask) << shift
+            words[:, word] |= ((quads[..., quad] >> low) & mask) << shift
         return words
 
     def _to_codes(self, words: NDArray[np.uint32]) -> Bytes:
         words = words.reshape(len(words), self.form.bits, self.groups)
         quads = np.zeros((len(words), self.groups, 8), np.uint32)
         for quad, low, word, shift, mask in self._quad_places():
-            quads[..., quad] |= (words[:, word] >> shift & mask) << low
+            quads[..., quad] |= ((words[:, word] >> shift) & mask) << low
         return quads.view(np.uint8)
+
+
+def packing_of(matrix: Ref) -> Packing | None:
+    """None for floats."""
+    return Packing(matrix.layout) if isinstance(matrix.layout, QuantLayout) else None

@@ -19,7 +19,7 @@ _BUFFERS = 4
 
 
 @dataclass
-class _Stage:
+class _Buffer:
     memory: Pinned
     idle: Any = None
     """The event after which the device is done with it, if it may not be yet."""
@@ -33,9 +33,9 @@ class Transfers:
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._lock = driver, threading.Lock()
-        self._stages = deque(_Stage(driver.allocate_pinned(CHUNK)) for _ in range(_BUFFERS))
+        self._buffers = deque(_Buffer(driver.allocate_pinned(CHUNK)) for _ in range(_BUFFERS))
         self._used = 0
-        """Of the first stage, which is the one being filled."""
+        """Of the first buffer, which is the one being filled."""
 
     @contextmanager
     def _room(self, nbytes: int) -> Iterator[tuple[int, Bytes]]:
@@ -43,16 +43,16 @@ class Transfers:
         self._driver.require_alive()
         with self._lock:
             if self._used + nbytes > CHUNK:
-                self._turn_to_next_stage()
-            memory, start = self._stages[0].memory, self._used
+                self._turn_to_next_buffer()
+            memory, start = self._buffers[0].memory, self._used
             self._used += aligned(nbytes)
             yield memory.address + start, memory.data[start : start + nbytes]
 
-    def _turn_to_next_stage(self) -> None:
-        self._stages[0].idle = self._driver.mark()
-        if (idle := self._stages[1].idle) is not None:
+    def _turn_to_next_buffer(self) -> None:
+        self._buffers[0].idle = self._driver.mark()
+        if (idle := self._buffers[1].idle) is not None:
             self._driver.wait(idle)
-        self._stages.rotate(-1)
+        self._buffers.rotate(-1)
         self._used = 0
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
@@ -73,8 +73,8 @@ class Transfers:
 
     def _forget_finished_copies(self) -> None:
         self._used = 0
-        for stage in self._stages:
-            stage.idle = None
+        for buffer in self._buffers:
+            buffer.idle = None
 
 
 def _chunks(array: NDArray[Any]) -> Iterator[tuple[int, Bytes]]:

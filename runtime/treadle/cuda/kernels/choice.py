@@ -30,7 +30,7 @@ from treadle.cuda.kernels.keys import (
     value_of,
     weigh,
 )
-from treadle.cuda.kernels.rows import argmax, columns, row_max, row_sum
+from treadle.cuda.kernels.rows import arg_extreme, columns, row_max, row_sum
 from treadle.cuda.plan import Plan, View, power_of_two, scalar, varying
 from treadle.engine.planning import Ref
 from treadle.ops import choice
@@ -84,7 +84,7 @@ def forbid(keys, allowed, count, length, BLOCK: tl.constexpr):
     flat = share(BLOCK)
     row, id, live = flat // length, flat % length, flat < count
     word = load(allowed, (row, id // _WORD_BITS), live).to(tl.int64)
-    forbidden = (word >> id % _WORD_BITS) & 1 == 0
+    forbidden = ((word >> (id % _WORD_BITS)) & 1) == 0
     store(keys, (row, id), tl.full((BLOCK,), NO_KEY, tl.int64), live & forbidden)
 
 
@@ -152,7 +152,7 @@ def draw(
     own = [load(each, (row,), live) for each in settings]
     seed, position, temperature, k, p, penalty, min_p, frequency, presence = own
     k = k.to(tl.int64)
-    sound = (
+    is_valid = (
         (temperature >= 0) & (temperature < INFINITY),
         k >= 0,
         (p >= 0) & (p <= 1),
@@ -161,9 +161,9 @@ def draw(
         tl.abs(frequency) < INFINITY,
         tl.abs(presence) < INFINITY,
     )
-    for setting in tl.static_range(len(sound)):
+    for setting in tl.static_range(len(is_valid)):
         if checks[setting] is not None:
-            report(checks[setting], live & ~sound[setting], row, rows)
+            report(checks[setting], live & ~is_valid[setting], row, rows)
 
     count = tl.where(live, length if listed is None else tl.load(listed.count + row), 0)
     peaks = column_peaks(keys, row, count, BLOCK)
@@ -257,7 +257,7 @@ def top_k(plan: Plan, values: Ref, ids: Ref, x: Ref, k: int) -> None:
 
 
 def _penalize(
-    plan: Plan, keys: Ref, logits: Ref, history: Ref, settings: Settings, counting: bool
+    plan: Plan, keys: Ref, logits: Ref, history: Ref, settings: Settings, counts_repeats: bool
 ) -> None:
     grid = (ceil_div(history.layout.size, 256),)
     ids: dict[str, Any] = {
@@ -269,7 +269,7 @@ def _penalize(
         "BLOCK": 256,
     }
     counts = None
-    if counting:
+    if counts_repeats:
         counts = plan.scratch(logits.shape, DataType.INT32)
         for clear in True, False:
             plan.launch(tally, grid, counts=counts, CLEAR=clear, **ids)
@@ -280,13 +280,13 @@ def sample(
     plan: Plan, out: Ref, logits: Ref, history: Ref | None, allowed: Ref | None = None, **given: Any
 ) -> None:
     rows, length = logits.shape
-    counting = "frequency_penalty" in given or "presence_penalty" in given
+    counts_repeats = "frequency_penalty" in given or "presence_penalty" in given
     given = choice.NEUTRAL | given
     per_row = {name for name in choice.SETTINGS if isinstance(given[name], Ref)}
     is_long = length >= narrowing.SHORTEST
     is_plain = history is None and allowed is None and not per_row
     if given["temperature"] == 0 and is_plain and not is_long:
-        argmax(plan, out, logits, axis=1)
+        arg_extreme(plan, out, logits, axis=1)
         return
 
     def setting(value: Any) -> Ref | View:
@@ -296,7 +296,7 @@ def sample(
 
     settings, keys = Settings(**{n: setting(x) for n, x in given.items()}), _keys(plan, logits)
     if history is not None:
-        _penalize(plan, keys, logits, history, settings, counting)
+        _penalize(plan, keys, logits, history, settings, counts_repeats)
     if allowed is not None:
         count = logits.layout.size
         sizes: dict[str, Any] = {"count": varying(count), "length": varying(length), "BLOCK": 1024}

@@ -10,14 +10,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from treadle.core.layout import QuantLayout
 from treadle.core.sizes import ALIGNMENT, ceil_div
 from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import load, report, store, within
 from treadle.cuda.kernels.gemv import FEW_ROWS, Product, multiply_block
 from treadle.cuda.kernels.products import tile_sums, tiling
 from treadle.cuda.kernels.rounding import CODE_WORDS, STATS, Rounded
-from treadle.cuda.packing import Packed, Packing
+from treadle.cuda.packing import Packed, packing_of
 from treadle.cuda.plan import Plan, View, varying
 from treadle.engine.planning import Ref
 from treadle.ops.products import EXPERT_LINEAR
@@ -129,7 +128,9 @@ def tiled_experts(
 
 
 def _lines(weight: Ref) -> Any:
-    return varying(Packing(weight.layout).nbytes // ALIGNMENT)
+    """How many each expert's matrix takes, or None for floats."""
+    packing = packing_of(weight)
+    return packing and varying(packing.nbytes // ALIGNMENT)
 
 
 def _pair_by_pair(
@@ -142,7 +143,7 @@ def _pair_by_pair(
         (ceil_div(outputs, tile.outputs), count),
         out=out[:, None],
         stack=gemv.product_of(plan, x if is_packed else x[:, None], weight, bias, tile),
-        lines=_lines(weight) if is_packed else None,
+        lines=_lines(weight),
         **shared,
     )
 
@@ -159,15 +160,15 @@ def _expert_by_expert(
 
     usual_rows = ceil_div(count, programs)
     tile = tiling(usual_rows, x, weight, precise)
-    tiles, packed = ceil_div(outputs, tile["N"]), isinstance(weight.layout, QuantLayout)
+    tiles, packing = ceil_div(outputs, tile["N"]), packing_of(weight)
     plan.launch(
         tiled_experts,
         (experts * tiles, min(2 * ceil_div(usual_rows, tile["M"]), 64)),
         registers=255,
         out=out,
         x=x,
-        w=Packing(weight.layout).argument(weight) if packed else weight,
-        lines=_lines(weight) if packed else None,
+        w=packing.argument(weight) if packing else weight,
+        lines=_lines(weight),
         tiles=varying(tiles),
         outputs=outputs,
         inputs=inputs,

@@ -8,7 +8,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from treadle.core.layout import QuantLayout
-from treadle.cuda.kernels import attention, gemv, paged, rounding, rows
+from treadle.cuda.kernels import gemv, paged, rounding, rows
+from treadle.cuda.kernels.rope import rotation
 from treadle.cuda.plan import Plan
 from treadle.engine.planning import Ref
 from treadle.ops import Call, fused
@@ -125,7 +126,7 @@ def feed(plan: Plan, call: Call, operands: list[Ref]) -> None:
 def rope_write(plan: Plan, call: Call, operands: list[Ref]) -> None:
     *ropes, write = _parts(plan, call, operands)
     bound = (rope.bound() for rope in ropes)
-    rotations = [attention.rotation(plan, out, **arguments) for arguments, (out,) in bound]
+    rotations = [rotation(plan, out, **arguments) for arguments, (out,) in bound]
     paged.rotate_and_write(plan, rotations, **write.bound()[0])
 
 

@@ -74,8 +74,8 @@ def _load_four(pointer, vector, live):
 @triton.jit
 def _group_product(quads, scales, x, row, group, live, FORM: tl.constexpr):
     """A group of weights times the same group of one rounded row of x."""
-    about = _load_four(x.stats, row * x.groups + group, live)
-    unit, per_unit = rounding.unit(about[0])
+    stats = _load_four(x.stats, row * x.groups + group, live)
+    unit, per_unit = rounding.unit(stats[0])
     words = ()
     for vector in tl.static_range(PASSES * 2):
         words += _load_four(x.codes, (row * PASSES * 2 + vector) * x.groups + group, live)
@@ -87,11 +87,11 @@ def _group_product(quads, scales, x, row, group, live, FORM: tl.constexpr):
             exact = tl.zeros(total.shape, tl.int32)
             for quad in tl.static_range(span * FORM.span // 4, (span + 1) * FORM.span // 4):
                 exact = dot4(quads[quad], words[step * 8 + quad], exact)
-            product += exact * (about[step] * per_unit)
+            product += exact * (stats[step] * per_unit)
         total += scale * product
         if FORM.minimum:
             for half in tl.static_range(span * FORM.span // HALF, (span + 1) * FORM.span // HALF):
-                total += minimum * about[PASSES + half]
+                total += minimum * stats[PASSES + half]
     return total * unit
 
 

@@ -36,7 +36,7 @@ class Settings(NamedTuple):
 
 @triton.jit
 def key_of(value, id):
-    return (rank(value).to(tl.int64) + 2**31) << _ID_BITS | (id ^ LAST_ID)
+    return ((rank(value).to(tl.int64) + 2**31) << _ID_BITS) | (id ^ LAST_ID)
 
 
 @triton.jit
@@ -63,7 +63,8 @@ def weigh(key, floor, softmax):
     if softmax is None:
         weight = (key >= floor).to(tl.int32)
     else:
-        weight = tl.exp((value_of(key) - softmax[0]) / softmax[1])
+        top, temperature = softmax
+        weight = tl.exp((value_of(key) - top) / temperature)
         weight = tl.where(key >= floor, weight, 0.0).to(tl.float64)
     return weight
 
@@ -117,7 +118,7 @@ def relative_floor(ratio, softmax, best):
 @triton.jit
 def _mix(x):
     for round in tl.static_range(len(_MIX_ROUNDS.value)):
-        x = (x ^ x >> _MIX_ROUNDS.value[round][0]) * _MIX_ROUNDS.value[round][1]
+        x = (x ^ (x >> _MIX_ROUNDS.value[round][0])) * _MIX_ROUNDS.value[round][1]
     return x
 
 

@@ -3,6 +3,7 @@
 """The paged cache, which holds all keys and then all values, as `[page, kv_head, slot, width]`."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import triton
@@ -23,16 +24,15 @@ from treadle.cuda.kernels.access import (
 )
 from treadle.cuda.kernels.attention import (
     SLICE,
-    Rotation,
     attend,
     binary_scale,
     contribution,
+    empty_softmax,
     has_nan,
-    no_keys_yet,
-    rotate,
     tiling,
     value_features,
 )
+from treadle.cuda.kernels.rope import Rotation, rotate
 from treadle.cuda.kernels.rounding import store_rounded
 from treadle.cuda.kernels.rows import finite_base, normalized
 from treadle.cuda.plan import Plan, View, power_of_two, varying
@@ -78,6 +78,11 @@ def _page(paging, sequence, entry, live):
 
 
 @triton.jit
+def _bias_at(bias, head, distance, farthest, live):
+    return load(bias, (head, tl.minimum(distance, farthest)), live)
+
+
+@triton.jit
 def scatter_kv(
     keys,
     values,
@@ -98,11 +103,8 @@ def scatter_kv(
     page = _page(paging, sequence, position // PAGE, sequence != _PADDING)
     live = within(paging.page_check, page, paging.page_end, sequence != _PADDING)
     live &= head < heads
-    slot, in_key, in_value = (
-        (page, head, position % PAGE, d),
-        live & (d < dim),
-        live & (d < value_dim),
-    )
+    slot = page, head, position % PAGE, d
+    in_key, in_value = live & (d < dim), live & (d < value_dim)
     store(keys, slot, load(k, (token, head, d), in_key), in_key)
     store(values, slot, load(v, (token, head, d), in_value), in_value)
 
@@ -167,15 +169,15 @@ def paged_flash_attention(
     leader = tile.to(tokens.dtype) * ROWS // group + nth
     sequences, positions = _locate(paging, token, token < tokens)
     sequence = tl.max(tl.where(token == leader, sequences, _PADDING))
-    mine = (sequences == sequence) & (token < tokens)
-    if tl.min(tl.where(mine, token, leader + 1)) != leader:
+    in_sequence = (sequences == sequence) & (token < tokens)
+    if tl.min(tl.where(in_sequence, token, leader + 1)) != leader:
         return
-    seen = tl.where(mine, positions + 1, 0)
-    part, length = tl.program_id(1), tl.max(seen)
+    key_end = tl.where(in_sequence, positions + 1, 0)
+    part, length = tl.program_id(1), tl.max(key_end)
     earliest = 0
     if window is not None:
-        starts = tl.maximum(seen - window, 0).to(length.dtype)
-        earliest = tl.min(tl.where(mine, starts, length))
+        starts = tl.maximum(key_end - window, 0).to(length.dtype)
+        earliest = tl.min(tl.where(in_sequence, starts, length))
     span = tl.cdiv(length - earliest, KEYS * tl.num_programs(1)) * KEYS
     first = earliest + part * span
     end = tl.minimum(length, first + span)
@@ -187,54 +189,52 @@ def paged_flash_attention(
         used = entry < tl.cdiv(end, PAGE)
         if window is not None:  # The rows' windows may have gaps between them.
             entries = entry[None, :]
-            reached = (entries >= starts // PAGE) & (entries < tl.cdiv(seen, PAGE))
+            reached = (entries >= starts // PAGE) & (entries < tl.cdiv(key_end, PAGE))
             used &= tl.max(reached.to(tl.int32), 0) != 0
         within(paging.page_check, _page(paging, sequence, entry, used), paging.page_end, used)
 
-    asked = load_as(q, (token, head, d), mine & (d < dim), OPERAND)
+    q_tile = load_as(q, (token, head, d), in_sequence & (d < dim), OPERAND)
     if value_dim is None:  # One set of offsets then serves both.
         values = View(values.data, keys.strides)
     e, width = value_features(d, dim, value_dim, VALUE_DIM)
-    state = no_keys_yet(ROWS, VALUE_DIM)
+    state = empty_softmax(ROWS, VALUE_DIM)
     # Only a tile of 64 rows takes Hopper's instruction. A shorter one's parts are often empty.
     for start in range(first, at_least_once(first, end) if ROWS >= 64 else end, KEYS):
         key = start + tl.arange(0, KEYS)
         page = _page(paging, sequence, key // PAGE, key < end)
         present = (key < end) & (page >= 0) & (page < paging.page_end)
-        visible = key[None, :] < seen
+        visible = key[None, :] < key_end
         if window is not None:
-            visible &= seen - key[None, :] <= window
+            visible &= key_end - key[None, :] <= window
         slot = page[:, None], kv_head, key[:, None] % PAGE
         k = load_as(keys, slot + (d,), present[:, None] & (d < dim), OPERAND)
         v = load_as(values, slot + (e,), present[:, None] & (e < width), OPERAND)
-        if bias is None:
-            state = attend(state, asked, k, v, visible, scale, None)
-        else:
-            added = load(bias, (head, tl.minimum(seen - 1 - key[None, :], farthest)), visible)
-            state = attend(state, asked, k, v, visible, scale, added)
-    peak, total, mixed = state
-    store(out, (token, head, part, e), normalized(mixed, total), mine & (e < width))
-    if has_nan(mixed):
+        distance = key_end - 1 - key[None, :]
+        bias_tile = None if bias is None else _bias_at(bias, head, distance, farthest, visible)
+        state = attend(state, q_tile, k, v, visible, scale, bias_tile)
+    peak, total, weighted = state
+    store(out, (token, head, part, e), normalized(weighted, total), in_sequence & (e < width))
+    if has_nan(weighted):
         tl.debug_barrier()
-        for left in range(0, width, SLICE):
-            some = left + tl.arange(0, SLICE)[None, :]
-            again = tl.zeros((ROWS, SLICE), tl.float32)
-            for one in tl.range(first, end, num_stages=1):
-                home = _page(paging, sequence, one // PAGE, True)
-                real = (home >= 0) & (home < paging.page_end)
-                sees = one < seen
+        for offset in range(0, width, SLICE):
+            features = offset + tl.arange(0, SLICE)[None, :]
+            redone = tl.zeros((ROWS, SLICE), tl.float32)
+            for key_at in tl.range(first, end, num_stages=1):
+                its_page = _page(paging, sequence, key_at // PAGE, True)
+                exists = (its_page >= 0) & (its_page < paging.page_end)
+                sees = key_at < key_end
                 if window is not None:
-                    sees &= seen - one <= window
-                its_k = load(keys, (home, kv_head, one % PAGE, d), real & (d < dim))
-                its_v = load(values, (home, kv_head, one % PAGE, some), real & (some < width))
-                if bias is None:
-                    again += contribution(asked, its_k, its_v, sees, peak, scale, None)
-                else:
-                    its_bias = load(bias, (head, tl.minimum(seen - 1 - one, farthest)), sees)
-                    again += contribution(asked, its_k, its_v, sees, peak, scale, its_bias)
-            store(out, (token, head, part, some), normalized(again, total), mine & (some < width))
+                    sees &= key_end - key_at <= window
+                its_slot = its_page, kv_head, key_at % PAGE
+                its_k = load(keys, its_slot + (d,), exists & (d < dim))
+                its_v = load(values, its_slot + (features,), exists & (features < width))
+                gap = key_end - 1 - key_at
+                its_bias = None if bias is None else _bias_at(bias, head, gap, farthest, sees)
+                redone += contribution(q_tile, its_k, its_v, sees, peak, scale, its_bias)
+            inside = in_sequence & (features < width)
+            store(out, (token, head, part, features), normalized(redone, total), inside)
     if log_totals is not None:
-        store(log_totals, (token, head, part), peak + tl.log2(total), mine)
+        store(log_totals, (token, head, part), peak + tl.log2(total), in_sequence)
 
 
 @triton.jit
@@ -246,8 +246,8 @@ def merge_parts(
     part, d = tl.arange(0, PARTS)[:, None], tl.arange(0, DIM)[None, :]
     logs = tl.where(part < parts, load(log_totals, row + (part,), part < parts), -INFINITY)
     weights = tl.exp2(logs - finite_base(tl.max(logs)))
-    mixed = weights * load(partial, row + (part, d), (part < parts) & (d < dim))
-    result = normalized(tl.sum(mixed, 0, keep_dims=True), tl.sum(weights))
+    weighted = weights * load(partial, row + (part, d), (part < parts) & (d < dim))
+    result = normalized(tl.sum(weighted, 0, keep_dims=True), tl.sum(weights))
     store(out, row + (d,), result, d < dim)
     if rounded is not None:
         first = tl.program_id(0) * dim
@@ -331,16 +331,18 @@ def paged_attention(
     )
     rows = tile["ROWS"]
     row_tiles = ceil_div(tokens * group, rows)
-    tiles = row_tiles, kv_heads, min(tokens, ceil_div(rows, group) + (rows % group > 0))
-    working = kv_heads * max(row_tiles, min(tokens, sequences))
-    parts = plan.splits(working, min(_MAX_PARTS, most_keys // _KEYS_PER_PART))
+    # Unless groups fill a tile evenly, one may straddle its start.
+    tokens_per_tile = ceil_div(rows, group) + (rows % group > 0)
+    tiles = row_tiles, kv_heads, min(tokens, tokens_per_tile)
+    busy_programs = kv_heads * max(row_tiles, min(tokens, sequences))
+    parts = plan.splits(busy_programs, min(_MAX_PARTS, most_keys // _KEYS_PER_PART))
     partial, log_totals = out[:, :, None], None
     if parts > 1:
         partial = plan.scratch((tokens, heads, parts, value_dim), DataType.FLOAT32)
         log_totals = plan.scratch((tokens, heads, parts), DataType.FLOAT32)
     plan.launch(
         paged_flash_attention,
-        (tiles[0] * tiles[1] * tiles[2], parts),
+        (prod(tiles), parts),
         out=partial,
         log_totals=log_totals,
         q=q,

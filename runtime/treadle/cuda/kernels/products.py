@@ -8,14 +8,14 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from treadle.core.layout import QuantLayout, dense
+from treadle.core.layout import dense
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cuda.kernels import gemv
 from treadle.cuda.kernels.access import at_least_once, load, load_as, share, store, unravel, within
 from treadle.cuda.kernels.rows import own_part
 from treadle.cuda.kernels.tf32 import dot
 from treadle.cuda.kernels.unpack import GROUP, PANEL, exceeds_float16, read_weights
-from treadle.cuda.packing import Packing
+from treadle.cuda.packing import Packing, packing_of
 from treadle.cuda.plan import Plan, flatten, varying
 from treadle.engine.planning import Ref, as_matrices
 from treadle_interfaces import DataType
@@ -207,7 +207,7 @@ def _tile(count: int, wide: bool, small: bool) -> dict[str, int]:
 
 def tiling(count: int, x: Ref, w: Ref, precise: bool) -> dict[str, Any]:
     """The constants of a kernel that calls `tile_sums` on about `count` rows of x."""
-    packing = Packing(w.layout) if isinstance(w.layout, QuantLayout) else None
+    packing = packing_of(w)
     if packing is None:
         # TF32 holds every value of both 16-bit types, so a mix of them takes only one product.
         is_exact = DataType.FLOAT32 not in (x.dtype, w.dtype)
@@ -224,7 +224,7 @@ def tiling(count: int, x: Ref, w: Ref, precise: bool) -> dict[str, Any]:
 def _multiply(plan: Plan, out: Ref, x: Ref, w: Ref, bias: Ref | None, precise: bool) -> None:
     """`[..., m, k]` times the transpose of `[..., n, k]`, with the leading axes of `out`."""
     *batch, count, outputs = out.shape
-    packing = Packing(w.layout) if isinstance(w.layout, QuantLayout) else None
+    packing = packing_of(w)
     tile, inputs = tiling(count, x, w, precise), x.shape[-1]
 
     row_tiles = ceil_div(count, tile["M"])
@@ -288,7 +288,7 @@ def matmul(plan: Plan, out: Ref, a: Ref, b: Ref, transpose_b: bool) -> None:
 def embedding(plan: Plan, out: Ref, table: Ref, ids: Ref | None, **_: Any) -> None:
     *leading, length = out.shape
     count = prod(leading)
-    packing = Packing(table.layout) if isinstance(table.layout, QuantLayout) else None
+    packing = packing_of(table)
     plan.launch(
         gather_rows,
         (ceil_div(count * ceil_div(length, GROUP.value), 128),),

@@ -338,12 +338,8 @@ def extreme(plan: Plan, out: Ref, x: Ref, axis: Axes, least: bool = False, **_: 
     _reduce(plan, best_of_rows, out, x, LEAST=least, INDEX=False)
 
 
-def argmax(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
-    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=False, INDEX=True)
-
-
-def argmin(plan: Plan, out: Ref, x: Ref, axis: int | None, **_: Any) -> None:
-    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=True, INDEX=True)
+def arg_extreme(plan: Plan, out: Ref, x: Ref, axis: Axes, least: bool = False, **_: Any) -> None:
+    _reduce(plan, best_of_rows, *_as_rows(plan, out, x, axis), LEAST=least, INDEX=True)
 
 
 def cumulative_sum(plan: Plan, out: Ref, x: Ref, axis: int, include_initial: bool) -> None:
@@ -363,8 +359,8 @@ PLANNERS: dict[str, Any] = {
     "prod": product,
     "max": extreme,
     "min": partial(extreme, least=True),
-    "argmax": argmax,
-    "argmin": argmin,
+    "argmax": arg_extreme,
+    "argmin": partial(arg_extreme, least=True),
     "cumulative_sum": cumulative_sum,
     **TRUTH_TESTS,
 }

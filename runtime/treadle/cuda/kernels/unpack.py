@@ -43,7 +43,7 @@ def _look_up(nibbles, FORM: tl.constexpr):
     within_half = nibbles & 0x7777
     lower = pick_bytes(_word(FORM.table[0]), _word(FORM.table[1]), within_half)
     upper = pick_bytes(_word(FORM.table[2]), _word(FORM.table[3]), within_half)
-    return pick_bytes(lower, upper, (nibbles >> 1 & 0x4444) | 0x3210)
+    return pick_bytes(lower, upper, ((nibbles >> 1) & 0x4444) | 0x3210)
 
 
 @triton.jit
@@ -58,7 +58,8 @@ def _plane(w, place, quad, live, PLANE: tl.constexpr, FORM: tl.constexpr):
     low: tl.constexpr = FORM.planes[PLANE][0]
     width: tl.constexpr = FORM.planes[PLANE][1]
     bits = _code_word(w, place, low + quad * width // 8, live, FORM) >> (quad * width % 8)
-    return (bits & ((1 << width) - 1) * _EACH_BYTE) << low
+    mask: tl.constexpr = ((1 << width) - 1) * _EACH_BYTE
+    return (bits & mask) << low
 
 
 @triton.jit
@@ -86,7 +87,7 @@ def _factor(byte, FORM: tl.constexpr):
         value = tl.where(byte < 2, 0x200000 << (byte & 1), (byte - 1) << 23)
         value = value.to(tl.float32, bitcast=True)
     elif FORM.factor == "ue4m3":
-        exponent, mantissa = byte >> 3 & 15, byte & 7
+        exponent, mantissa = (byte >> 3) & 15, byte & 7
         digits = tl.where(byte == 0x7F, 0, tl.where(exponent > 0, mantissa + 8, 2 * mantissa))
         value = digits * ((exponent + 127 - 11) << 23).to(tl.float32, bitcast=True)
     elif FORM.factor == "uint4":
@@ -101,7 +102,7 @@ def _fetch(field, place, at, count, live, DTYPE: tl.constexpr):
     """A panel's four entries come as one integer, since narrower loads cannot be prefetched."""
     panel, _, row = place
     four = tl.load(field + panel * count + at, live, other=0)
-    return (four >> row * DTYPE.primitive_bitwidth).to(DTYPE)
+    return (four >> (row * DTYPE.primitive_bitwidth)).to(DTYPE)
 
 
 @triton.jit

@@ -1,11 +1,8 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
-"""Convolutions, pools, resizing and group norm. One axis of space passes for two.
-
-A `window` is `(taps, stride, padding before, padding after, dilation)` along one axis.
-"""
+"""Convolutions, pools, resizing and group norm. One axis of space passes for two."""
 
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
@@ -25,10 +22,20 @@ _LEAST_DOT = 16
 """The shortest side of a tile that the tensor cores take."""
 
 
+class FlatWindow(NamedTuple):
+    """A `Window` as a kernel sees it. Kernels take one `down` the rows, and one `along` them."""
+
+    taps: Any
+    stride: Any
+    padding_before: Any
+    padding_after: Any
+    dilation: Any
+
+
 @triton.jit
 def _source(position, tap, window, size, TRANSPOSED: tl.constexpr):
     """The input position that an output reads through a tap, and whether there is one."""
-    stride, before, dilation = window[1], window[2], window[4]
+    stride, before, dilation = window.stride, window.padding_before, window.dilation
     if TRANSPOSED:
         spread = position + before - tap * dilation
         source = spread // stride
@@ -67,8 +74,8 @@ def convolve_tiles(
     m, n = tile_m * M + tl.arange(0, M)[:, None], tile_n * N + tl.arange(0, N)[None, :]
     image, row, column = unravel(m, sizes)
     total = tl.zeros((M, N), tl.float32)
-    for tap in range(down[0] * along[0]):
-        tap_row, tap_column = tap // along[0], tap % along[0]
+    for tap in range(down.taps * along.taps):
+        tap_row, tap_column = tap // along.taps, tap % along.taps
         x_row, has_row = _source(row, tap_row, down, space[0], TRANSPOSED)
         x_column, has_column = _source(column, tap_column, along, space[1], TRANSPOSED)
         live = (m < pixels) & has_row & has_column
@@ -115,8 +122,8 @@ def convolve_depthwise(
     """For groups of one input channel, which would leave the tensor cores nearly idle."""
     image, channel, row, column, live = _own_outputs(sizes, count, CHANNELS_LAST, BLOCK)
     group, total = channel // outputs, tl.zeros((BLOCK,), tl.float32)
-    for tap in range(down[0] * along[0]):
-        tap_row, tap_column = tap // along[0], tap % along[0]
+    for tap in range(down.taps * along.taps):
+        tap_row, tap_column = tap // along.taps, tap % along.taps
         x_row, has_row = _source(row, tap_row, down, space[0], TRANSPOSED)
         x_column, has_column = _source(column, tap_column, along, space[1], TRANSPOSED)
         values = load(x, (image, group, x_row, x_column), live & has_row & has_column)
@@ -143,15 +150,16 @@ def pool_windows(
     image, channel, row, column, live = _own_outputs(sizes, count, CHANNELS_LAST, BLOCK)
     peak = tl.full((BLOCK,), -INFINITY, tl.float32)
     total, divisor = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for tap in range(down[0] * along[0]):
-        x_row, has_row = _source(row, tap // along[0], down, space[0], False)
-        x_column, has_column = _source(column, tap % along[0], along, space[1], False)
+    for tap in range(down.taps * along.taps):
+        x_row, has_row = _source(row, tap // along.taps, down, space[0], False)
+        x_column, has_column = _source(column, tap % along.taps, along, space[1], False)
         inside = has_row & has_column
         values = load(x, (image, channel, x_row, x_column), live & inside)
         peak = tl.where(inside & ((values > peak) | (values != values)), values, peak)
         total += values
         if COUNTS_PADDING:
-            inside = (x_row < space[0] + down[3]) & (x_column < space[1] + along[3])
+            inside = x_row < space[0] + down.padding_after
+            inside &= x_column < space[1] + along.padding_after
         divisor += inside.to(tl.int32)
     result = peak if IS_MAX else total / tl.maximum(divisor, 1).to(tl.float32)
     store(out, (image, channel, row, column), result, live)
@@ -160,7 +168,7 @@ def pool_windows(
 @triton.jit
 def _sample(position, sampling, size, LINEAR: tl.constexpr):
     """The input at or before an output position, and how far past that the position lies."""
-    place = (position.to(tl.float64) + sampling[1]) * sampling[0] - sampling[2]
+    place = (position.to(tl.float64) + sampling.offset) * sampling.scale - sampling.shift
     if not LINEAR:
         place = place.to(tl.float32).to(tl.float64)
     first = tl.minimum(place.to(tl.int64), size - 1)
@@ -264,7 +272,7 @@ def _in_two_axes(x: Ref) -> Ref:
 
 def _sliding(x: Ref, windows: list[Window]) -> dict[str, Any]:
     down, along = (
-        tuple(map(varying, (taps, stride, *padding, dilation)))
+        FlatWindow(*map(varying, (taps, stride, *padding, dilation)))
         for taps, stride, padding, dilation in [Window(1), *windows][-2:]
     )
     return _reading(x) | {"down": down, "along": along}
@@ -353,7 +361,7 @@ def resize(
     plan: Plan, out: Ref, x: Ref, size: Sizes, scale_factor: Any, mode: str, align_corners: bool
 ) -> None:
     samplings = samplings_of(x.shape[2:], size, scale_factor, mode, align_corners)
-    down, along = (tuple(map(np.float64, each)) for each in [Sampling(1), *samplings][-2:])
+    down, along = (Sampling._make(map(np.float64, each)) for each in [Sampling(1), *samplings][-2:])
     is_linear = mode == "linear"
     _launch_outputs(plan, resample, out, down=down, along=along, LINEAR=is_linear, **_reading(x))
 
