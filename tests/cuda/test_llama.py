@@ -66,6 +66,7 @@ async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu, folder
     assert await generate(CudaBackend()) == expected
 
 
+@pytest.mark.integration
 async def test_a_decoding_step_launches_kernels_as_they_were_compiled(install, assembler, folder):
     """Here the stand-in takes each parameter list from real PTX."""
     machine = install(assembler=assembler)

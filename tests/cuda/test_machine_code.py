@@ -253,7 +253,9 @@ def test_every_quantized_tile_uses_tensor_cores(compiled, target, qtype, rows, d
     assert rows > 16 or tiled.count_in_loop("BAR", around="HG?MMA") <= MOST_BARRIERS
 
 
-@every_format
+@pytest.mark.parametrize(
+    "qtype", tiers([QuantType.Q4_K, QuantType.INT8, QuantType.MXFP4], QuantType.Q4_K), ids=str
+)
 def test_float16_products_take_tf32_only_in_a_loop_of_its_own(compiled, qtype):
     """That one is for the tiles whose weights float16 cannot hold."""
     reports = compiled(call("linear", tensor(F16, 16, 4096), quantized((4096, 4096), qtype)))
