@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import treadle
-from treadle.cli import main
+from treadle.cli import bench, main
 
 
 def test_info_gives_capabilities_or_the_reason(capsys):
@@ -50,7 +50,9 @@ def test_an_error_is_one_line_and_a_failing_exit(arguments):
 
 
 def test_bench_times_each_format_within_the_memory_limit(capsys, monkeypatch):
-    monkeypatch.setenv("TREADLE_MEMORY_LIMIT", "128MiB")
+    monkeypatch.setenv("TREADLE_MEMORY_LIMIT", "32MiB")
+    monkeypatch.setattr(bench, "_SIZE", 1024)
+    monkeypatch.setattr(bench, "_ROUNDS", 1)
     main(["bench", "--backend", "cpu"])
     rows = re.findall(r"(Q\w+) +([\d.]+) GB/s +(\d+) GOP/s +(\d+) GOP/s", capsys.readouterr().out)
     assert [row[0] for row in rows] == ["Q8_0", "Q4_K", "Q4_0", "Q1_0"]

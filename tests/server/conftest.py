@@ -51,7 +51,7 @@ def reply_with(shared, both):
 @pytest.fixture
 async def llm(mock_backend, folders):
     """The served model, without a server."""
-    async with LanguageModel(mock_backend, folders["chat"], slots=1, progress=False) as model:
+    async with LanguageModel(mock_backend, folders["chat"], slots=1, warm=False) as model:
         yield model
 
 

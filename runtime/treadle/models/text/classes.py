@@ -88,7 +88,7 @@ def _t5(pipeline: Tokenizer, settings: Settings) -> None:
 def _reset_bpe(
     pipeline: Tokenizer, *, byte_fallback: bool = False, unknown: str | None = None
 ) -> None:
-    _set(pipeline.model, dropout=None, ignore_merges=False, end_of_word_suffix=None)
+    _set(pipeline.model, ignore_merges=False, end_of_word_suffix=None)
     _set(pipeline.model, byte_fallback=byte_fallback, fuse_unk=byte_fallback, unk_token=unknown)
 
 
