@@ -252,6 +252,7 @@ async def test_leaving_the_block_fails_the_running_job_and_refuses_later_ones(wo
         await scheduler.run(where)
 
 
+@pytest.mark.integration
 async def test_another_process_joins_by_address_and_leaves_the_cluster_up(scheduler):
     code = """
 import sys, anyio, ray
@@ -285,6 +286,7 @@ async def test_workers_serve_trio_too(workers):
     assert await anyio.to_thread.run_sync(partial(anyio.run, main, backend="trio")) == "l4"
 
 
+@pytest.mark.integration
 async def test_a_model_too_large_for_one_worker_gives_the_same_tokens_split(workers, tmp_path):
     folder = str(write_checkpoint(tmp_path, num_hidden_layers=8))
     limit, prompts = 1_200_000, ([5, 6, 7], [8] * 19)
@@ -309,6 +311,7 @@ async def test_a_model_too_large_for_one_worker_gives_the_same_tokens_split(work
         assert await tokens_of(model.stream(prompts[1], 24)) == expected[1]
 
 
+@pytest.mark.integration
 async def test_ray_lasts_until_the_last_block_ends_and_never_starts_by_itself():
     code = """
 from unittest.mock import patch

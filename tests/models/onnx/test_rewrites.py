@@ -138,20 +138,28 @@ async def test_a_query_that_sees_no_key_gets_what_the_file_says(each_backend, tm
     await check(each_backend, path, attention_inputs())
 
 
-@pytest.mark.parametrize("mask", MASKS)
-@pytest.mark.parametrize("keys", [3, 1])  # Keys that broadcast are not fused.
-async def test_a_nan_in_attention_goes_where_the_file_says(each_backend, tmp_path, mask, keys):
+def inputs_with_nans(mask, keys=3):
     inputs = attention_inputs(keys=keys)
+    inputs["seen"][..., 0] |= inputs["seen"].any(-1)
     inputs["q"][0, 0, :3, 0] = np.nan  # One of these queries sees no key.
     inputs["q"][1, 0, 0] = np.inf
-    inputs["seen"][..., 0] |= inputs["seen"].any(-1)
     inputs["v"][-1, 1, 0, 2] = np.nan
     # A key that a bias of -inf hides is never read, though the file would add to its score.
     if mask not in ("infinite", "guarded by its bias"):
         inputs["k"][0, 1, 3, 0] = np.nan
-    await check(
-        each_backend, save(attention_model(SCORES["divided"], MASKS[mask]), tmp_path), inputs
-    )
+    return inputs
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("keys", [3, 1])  # Keys that broadcast are not fused.
+async def test_a_nan_in_attention_goes_where_the_file_says(steps, mask, keys):
+    await steps(attention_model(SCORES["divided"], MASKS[mask]), inputs_with_nans(mask, keys))
+
+
+@pytest.mark.parametrize("mask", ["infinite", "filled and guarded"])
+async def test_no_backends_attention_lets_a_nan_past_the_guard(each_backend, tmp_path, mask):
+    path = save(attention_model(SCORES["divided"], MASKS[mask]), tmp_path)
+    await check(each_backend, path, inputs_with_nans(mask))
 
 
 UNGUARDED = {
