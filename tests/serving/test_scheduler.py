@@ -210,7 +210,7 @@ async def test_misuse_is_named(gpu):
     with pytest.raises(treadle.InvalidArgumentError, match="workers must be 1 or more"):
         Scheduler([])
     scheduler = Scheduler([gpu("a")])
-    with pytest.raises(treadle.InvalidArgumentError, match="plain function"):
+    with pytest.raises(treadle.InvalidArgumentError, match="got the async function"):
         await scheduler.run(anyio.sleep_forever)
     with pytest.raises(treadle.InvalidArgumentError, match="BackendRequirements"):
         await scheduler.run(where, requirements={"device": "cpu"})

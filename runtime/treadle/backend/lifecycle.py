@@ -238,7 +238,7 @@ class Backend:
         return await self.run(record)
 
     def compile(self, fn: Callable[P, T], /, max_variants: int = 32) -> Compiled[P, T]:
-        _check_function("compile", fn)
+        check_function("compile", fn)
         if not isinstance(max_variants, int) or max_variants < 1:
             raise InvalidArgumentError(
                 f"compile: max_variants must be 1 or more, got {max_variants!r}"
@@ -254,7 +254,7 @@ class Backend:
 
     def _check_job(self, what: str, fn: object) -> None:
         self.dispatcher.require_ready(what)
-        _check_function(what, fn)
+        check_function(what, fn)
 
     def _job(self, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
         try:
@@ -285,7 +285,7 @@ def _for_each(items: weakref.WeakSet[T], act: Callable[[T], None]) -> None:
         act(item)
 
 
-def _check_function(what: str, fn: object) -> None:
+def check_function(what: str, fn: object) -> None:
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         kind = "the async function " if callable(fn) else ""
         raise InvalidArgumentError(f"{what}: expected a plain function, got {kind}{fn!r}")

@@ -56,7 +56,9 @@ def _duration(seconds: float) -> str:
 
 
 async def run(backend: ComputeBackend, options: argparse.Namespace) -> None:
-    unloaded = OnnxModel(backend, options.model, quantize=options.quantize, dtype=options.dtype)
+    unloaded = OnnxModel(
+        backend, options.model, quantize=options.quantize, dtype=options.dtype, warm=False
+    )
     start = time.perf_counter()
     async with unloaded as model:
         loading = time.perf_counter() - start

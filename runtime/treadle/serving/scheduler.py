@@ -1,6 +1,5 @@
 """Jobs from many callers, placed on several workers."""
 
-import inspect
 import logging
 import time
 from bisect import insort
@@ -14,6 +13,7 @@ from typing import Any, Self, TypeVar, TypeVarTuple
 import anyio
 
 from treadle.backend import Backend
+from treadle.backend.lifecycle import check_function
 from treadle.core.jobs import Request, refuse_deadlock
 from treadle.serving.arguments import describe
 from treadle.serving.errors import NothingFitsError, OverloadedError, require_positive
@@ -101,8 +101,7 @@ class Scheduler:
         that the job is safe to repeat, and how often, if its worker is lost while it runs.
         Cancelling stops it, as it does in `backend.run`.
         """
-        if not callable(fn) or inspect.iscoroutinefunction(fn):
-            raise InvalidArgumentError(f"run: expected a plain function, got {fn!r}")
+        check_function("run", fn)
         if not isinstance(requirements, BackendRequirements | None):
             raise InvalidArgumentError(f"run: expected BackendRequirements, got {requirements!r}")
         await refuse_deadlock("run", self._is_own_job)
