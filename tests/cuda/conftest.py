@@ -7,7 +7,7 @@ import pytest
 
 from cuda import stand_in
 from cuda.stand_in.assembler import Assembler
-from treadle.cuda import CudaBackend, selfcheck
+from treadle.cuda import CudaBackend, selfcheck, transfers
 
 if importlib.util.find_spec("triton") is None:  # It has wheels for Linux only.
     collect_ignore_glob = ["*"]
@@ -49,8 +49,9 @@ def machine(install):
 
 
 @pytest.fixture
-def no_self_check(monkeypatch):
-    """On the stand-in it takes longer than most tests, and always computes the same."""
+def quick_start(monkeypatch):
+    """On the stand-in, the self-check and filling the pinned buffers outlast most tests."""
+    monkeypatch.setattr(transfers, "CHUNK", 256 << 10)
     monkeypatch.setattr(selfcheck, "run", lambda engine: None)
 
 
@@ -59,7 +60,7 @@ def gpu(request):
     """A GPU of either kind."""
     if not stand_in.ON_HARDWARE:
         request.getfixturevalue("machine")
-        request.getfixturevalue("no_self_check")
+        request.getfixturevalue("quick_start")
 
 
 @pytest.fixture

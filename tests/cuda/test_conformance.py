@@ -28,7 +28,7 @@ class TestCudaInFull(BackendConformance):
         if stand_in.ON_HARDWARE:
             return CudaBackend
         request.getfixturevalue("install")(capabilities=(90, 80))
-        request.getfixturevalue("no_self_check")
+        request.getfixturevalue("quick_start")
         return lambda **options: CudaBackend(**{"device": "cuda:1"} | options)
 
 
@@ -39,6 +39,6 @@ class TestCudaCompiled(ValueTests):
     examples = 1
 
     @pytest.fixture
-    def backend_factory(self, install, assembler, no_self_check):
+    def backend_factory(self, install, assembler, quick_start):
         install(assembler=assembler)
         return CudaBackend

@@ -55,15 +55,16 @@ async def test_logits_match_the_cpu(backend, folder, quantize, dtype, cache, tol
     assert np.linalg.norm(got.astype(np.float32) - expected) < tolerance * np.linalg.norm(expected)
 
 
-async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu, folder):
-    async def generate(backend):
-        async with backend, LanguageModel(backend, folder, slots=1) as llm:
+@pytest.mark.parametrize("warm", [False, pytest.param(True, marks=pytest.mark.integration)])
+async def test_replayed_decoding_draws_the_tokens_that_the_cpu_draws(gpu, folder, warm):
+    async def generate(backend, warm):
+        async with backend, LanguageModel(backend, folder, slots=1, warm=warm) as llm:
             reply = await llm.generate(PROMPT, max_tokens=7, temperature=0.9, seed=3)
             return reply.tokens
 
-    expected = await generate(CpuBackend(threads=1))
+    expected = await generate(CpuBackend(threads=1), warm=False)
     assert len(set(expected)) > 3
-    assert await generate(CudaBackend()) == expected
+    assert await generate(CudaBackend(), warm) == expected
 
 
 @pytest.mark.integration

@@ -422,6 +422,7 @@ def test_these_tests_reach_every_kernel(target):
     assert set(launched) - {"kernel"} == {step.variant.kernel.__name__ for step in steps}
 
 
+@pytest.mark.integration
 def test_the_elementwise_primitives_compile(compiled, assembler, target):
     x, ids = tensor(F32, 512, 4096), tensor(I32, 512, 4096)
     for op in "pow", "floor_divide":
