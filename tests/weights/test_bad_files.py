@@ -32,6 +32,12 @@ A = gaussian(4, 32)
 INDEX = "model.safetensors.index.json"
 
 
+def rewrite(path, content):
+    """Emptying a file and filling it again makes ext4 wait for the disk. A new file does not."""
+    path.unlink()
+    path.write_bytes(content)
+
+
 def zipped():
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr("archive/data.pkl", pickle.dumps({}))
@@ -138,7 +144,7 @@ async def test_a_restarted_download_is_refused_wherever_it_stopped(backend, tmp_
     path = write(tmp_path / "m", {"a": A, "b": A[0, :3]})
     whole = path.read_bytes()
     for stopped_at in range(1, len(whole) + 1):
-        path.write_bytes(whole[:stopped_at] + whole)
+        rewrite(path, whole[:stopped_at] + whole)
         with pytest.raises(WeightFileError):
             inspect(path)
     path.write_bytes(whole[: len(whole) // 2] + whole)
@@ -269,7 +275,7 @@ def test_corruption_loads_or_is_refused_and_never_allocates_much(tmp_path, write
         content = bytearray(original)
         for at, patch in patches:
             content[at : at + len(patch)] = patch
-        path.write_bytes(content)
+        rewrite(path, content)
         tracemalloc.start()
         with contextlib.suppress(treadle.TreadleError):
             inspect(path)
