@@ -231,9 +231,16 @@ def test_a_bfloat16_weight_stays_read_only_through_dlpack(host_backend):
     assert (shared.dtype.name, shared.flags.writeable) == ("bfloat16", False)
 
 
+def test_numpy_never_takes_bfloat16_for_another_type(host_backend):
+    x = host_backend.factory.full(1, 1.5, "bfloat16")
+    try:
+        outcome = str(np.from_dlpack(x).tolist())
+    except (BufferError, RuntimeError) as error:  # NumPy 2.4 refuses it, and 2.5 takes it.
+        outcome = str(error)
+    assert outcome == "[1.5]" or "dtype" in outcome
+
+
 def test_dlpack_refuses_what_it_cannot_carry(host_backend):
-    with pytest.raises((BufferError, RuntimeError), match="dtype"):  # NumPy has no bfloat16.
-        np.from_dlpack(host_backend.factory.ones(1, "bfloat16"))
     misaligned = np.frombuffer(bytes(9), np.float32, offset=1)
     for array in np.ones(1), np.ones(1, np.uint16), np.ones(1, ">f4"), misaligned:
         with pytest.raises(treadle.TreadleError):

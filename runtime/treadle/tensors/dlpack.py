@@ -1,7 +1,7 @@
 """DLPack capsules: reading their headers, and sharing host memory through them.
 
-NumPy makes and consumes the capsules, but has no bfloat16. Such data passes through NumPy as
-uint16, and only the capsule's type code is changed.
+NumPy makes and consumes the capsules, but not every version takes bfloat16. Such data passes
+through NumPy as uint16, and only the capsule's type code is changed.
 """
 
 import ctypes
