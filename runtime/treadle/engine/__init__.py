@@ -10,7 +10,7 @@ from treadle.engine.base import BLOCK_ROWS, Engine, Launch, Operands, Program
 from treadle.ops import PUBLIC, Call, formulas, fused
 from treadle.ops.checks import out_of_range
 from treadle.ops.extensions import EXTENSIONS
-from treadle.ops.support import COMPOSED, VIEWS, supported_ops
+from treadle.ops.support import COMPOSED, ELEMENTWISE_OPS, VIEWS, supported_ops
 from treadle.tensors import host
 from treadle.tensors.memory import Block
 from treadle.tensors.tensor import Cache, Quantized, Tensor
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BLOCK_ROWS",
     "COMPOSED",
+    "ELEMENTWISE_OPS",
     "EXTENSIONS",
     "PUBLIC",
     "VIEWS",

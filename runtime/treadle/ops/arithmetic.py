@@ -115,7 +115,7 @@ def _overshoots(rest: Expression, divisor: Expression) -> Any:
 def _integer_division(a: Expression, b: Expression) -> tuple[Expression, Expression]:
     """The quotient, cut toward zero, and what is left. Both are 0 for a divisor of 0."""
     # A processor traps on a divisor of 0, and on -1 under the lowest integer.
-    would_trap = (b == 0) | (b == -1) if _is_signed(b) else b == 0
+    would_trap = ((b == 0) | (b == -1)) if _is_signed(b) else (b == 0)
     divisor = where(would_trap, 1, b)
     quotient = formulas.quotient(a, divisor)
     return where(would_trap, a * b, quotient), a - quotient * divisor

@@ -21,7 +21,7 @@ from treadle_interfaces import DataType, DTypeError, InvalidArgumentError, Shape
 
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
-"""Each round is `x = (x ^ x >> shift) * factor`."""
+"""Each round is `x = (x ^ (x >> shift)) * factor`."""
 
 MAX_CHOICES = 2**31 - 1
 

@@ -33,6 +33,7 @@ class Composer:
         return x if x.dtype is dtype else x.to_dtype(dtype)
 
     def wide(self, x: Value) -> Value:
+        """As float32."""
         if isinstance(x.layout, QuantLayout):
             return x.dequantize()
         return self.cast(DataType.FLOAT32, x)
@@ -41,6 +42,7 @@ class Composer:
         return self.apply(self._full, (shape, value, dtype))
 
     def at_least(self, x: Value, floor: float) -> Value:
+        """`maximum(x, floor)`, for an engine that has only the reduction `max`."""
         pair = self.stack([x.reshape(x.size), self.full((x.size,), floor, x.dtype)])
         return self.max(pair, 0).reshape(x.shape)
 
@@ -48,4 +50,5 @@ class Composer:
         return -self.at_least(self.mul(x, -1), -ceiling)
 
     def shifted(self, x: Value, bias: Value | None) -> Value:
+        """With the bias added, if there is one."""
         return x if bias is None else x + self.wide(bias)

@@ -1,8 +1,8 @@
-"""What ops have gained since the first release, which an engine may not know of.
+"""The optional arguments of ops, which an engine need not implement.
 
 An extension is named `op.argument`. An argument that is one stays out of `Call.args` while it has
-its default, so an older engine sees the calls that it always did. A call that uses one reaches only
-an engine that lists it in `Engine.extensions`. For any other, it is composed or refused by name.
+its default, so a kernel needs no parameter for it. A call that uses one reaches only an engine that
+lists it in `Engine.extensions`. For any other, it is composed or refused by name.
 """
 
 EXTENSIONS = frozenset(

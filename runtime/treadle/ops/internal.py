@@ -36,5 +36,5 @@ def dequantize(weight: QuantLayout) -> Call:
 
 @Op
 def pack(weight: Layout, arrangement: Shape, nbytes: int) -> Call:
-    """Only an engine whose `packing` asks for it has this."""
+    """Only an engine whose `packing` or `matrix_packing` asks for it has this."""
     return gives(packed(weight.shape, weight.dtype, arrangement, nbytes))

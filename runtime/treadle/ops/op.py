@@ -40,7 +40,9 @@ class Call:
     """For an op that computes nothing: its results, as views of the first argument."""
     returns_tuple: bool = False
     batch: int = 0
+    """The size that a backend's `max_batch_size` limits."""
     sequence: int = 0
+    """The length that a backend's `max_sequence_length` limits."""
     op: str = ""
     can_fault: bool = False
     """Whether its data, such as an index, can make it raise. A graph then never drops it."""

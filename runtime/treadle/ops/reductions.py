@@ -61,8 +61,8 @@ def reduction(x: Layout, axis: Any, keepdims: Any, dtype: DataType, needs_values
     return gives(dense(shape, dtype), axis=axis, keepdims=kept)
 
 
-def _released(op: str, call: Call) -> Call:
-    """For the reductions that older engines know, with one axis or None."""
+def _noting_several_axes(op: str, call: Call) -> Call:
+    """For the reductions that every engine has. A tuple of axes is an extension of those."""
     if isinstance(call.args["axis"], tuple):
         call.extensions = (f"{op}.axes",)
     return call
@@ -97,7 +97,8 @@ def accumulated(x: Any) -> DataType:
 
 @Op
 def sum(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    return _released("sum", reduction(x, axis, keepdims, accumulated(x), needs_values=False))
+    call = reduction(x, axis, keepdims, accumulated(x), needs_values=False)
+    return _noting_several_axes("sum", call)
 
 
 sum.composed(needs="sum")(partial(_along_merged_axes, sum))
@@ -110,8 +111,8 @@ def prod(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
 
 @Op
 def mean(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    checks.floats("x", x)
-    return _released("mean", reduction(x, axis, keepdims, x.dtype, needs_values=False))
+    call = reduction(checks.floats("x", x), axis, keepdims, x.dtype, needs_values=False)
+    return _noting_several_axes("mean", call)
 
 
 @mean.composed(needs="sum div")
@@ -145,8 +146,8 @@ def _composed_var(ops: Composer, x: Value, axis: Axes, keepdims: bool, correctio
 
 @Op
 def max(x: Any, axis: Any = None, keepdims: Any = False) -> Call:
-    checks.tensor("x", x)
-    return _released("max", reduction(x, axis, keepdims, x.dtype, needs_values=True))
+    call = reduction(checks.tensor("x", x), axis, keepdims, x.dtype, needs_values=True)
+    return _noting_several_axes("max", call)
 
 
 max.composed(needs="max")(partial(_along_merged_axes, max))

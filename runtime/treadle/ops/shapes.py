@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from treadle.core.layout import Layout, dense, indexed, integers
+from treadle.core.layout import Layout, dense, indexed, integers, replaced
 from treadle.ops import checks
 from treadle.ops.composing import Composer, Value
 from treadle.ops.op import Call, Op, ViewOp, gives
@@ -23,15 +23,11 @@ def _parts(tensors: Any) -> Layout:
 def concat(tensors: Any, axis: Any = 0) -> Call:
     first = _parts(tensors)
     axis = checks.axis(axis, first.shape)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
     for part in tensors:
-        if part.ndim != first.ndim or (part.shape[:axis], part.shape[axis + 1 :]) != (
-            before,
-            after,
-        ):
+        if part.ndim != first.ndim or replaced(part.shape, axis) != replaced(first.shape, axis):
             raise ShapeError(f"{first.shape} and {part.shape} differ in more than axis {axis}")
-    length = sum(part.shape[axis] for part in tensors)
-    return gives(dense((*before, length, *after), first.dtype), promotes_to=first.dtype, axis=axis)
+    shape = replaced(first.shape, axis, sum(part.shape[axis] for part in tensors))
+    return gives(dense(shape, first.dtype), promotes_to=first.dtype, axis=axis)
 
 
 @Op

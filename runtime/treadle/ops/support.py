@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 
 from treadle.ops import PUBLIC
+from treadle.ops.elementwise import Elementwise
 from treadle.ops.op import ViewOp
 
 VIEWS = frozenset(name for name, op in PUBLIC.items() if isinstance(op, ViewOp))
 """The ops that never reach an engine."""
+ELEMENTWISE_OPS = frozenset(name for name, op in PUBLIC.items() if isinstance(op, Elementwise))
+"""The ops whose calls have a `formula`, so that one kernel can compute them all."""
 
 
 def supported_ops(computed: Iterable[str]) -> frozenset[str]:

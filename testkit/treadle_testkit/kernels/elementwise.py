@@ -8,8 +8,8 @@ import numpy as np
 
 from treadle.core import arrays
 from treadle.core.layout import dense
-from treadle.ops import PUBLIC
-from treadle.ops.elementwise import Elementwise
+from treadle.engine import ELEMENTWISE_OPS
+from treadle.ops import PUBLIC, Op
 from treadle.ops.formulas import OPERATORS, Primitives, operands_of
 from treadle_interfaces import DataType
 from treadle_testkit.arrays import Kernels
@@ -35,7 +35,7 @@ _PRIMITIVES: Primitives = {
 }
 
 
-def _evaluate(op: Elementwise, **args: Any) -> Any:
+def _evaluate(op: Op, **args: Any) -> Any:
     """Its arrays come in their own dtypes, on which the formula may depend."""
     layouts = (
         dense(x.shape, DataType(x.dtype)) if isinstance(x, np.ndarray) else x for x in args.values()
@@ -52,5 +52,5 @@ def _evaluate(op: Elementwise, **args: Any) -> Any:
 KERNELS: Kernels = {
     "copy": lambda x, dtype: arrays.convert(x, dtype),
     "full": lambda shape, value, dtype: value,
-    **{name: partial(_evaluate, op) for name, op in PUBLIC.items() if isinstance(op, Elementwise)},
+    **{name: partial(_evaluate, PUBLIC[name]) for name in sorted(ELEMENTWISE_OPS)},
 }

@@ -13,15 +13,15 @@ from treadle.backend.namespace.creation import Creation
 from treadle.backend.namespace.dtypes import DataTypes, Info
 from treadle.backend.namespace.manipulation import Manipulation
 from treadle.backend.namespace.statistics import Statistics
-from treadle.ops import PUBLIC, bind_ops
-from treadle.ops.elementwise import Elementwise
+from treadle.ops import bind_ops
+from treadle.ops.support import ELEMENTWISE_OPS
 from treadle.tensors.tensor import Tensor
 from treadle_interfaces import DataType, InvalidArgumentError
 
 VERSIONS = "2021.12", "2022.12", "2023.12", "2024.12"
 """The editions of the standard that a caller may ask for."""
 
-_ELEMENTWISE = {name for name, op in PUBLIC.items() if isinstance(op, Elementwise)} - {"clip"}
+_ELEMENTWISE = ELEMENTWISE_OPS - {"clip"}
 _ALIKE = (
     *("all", "any", "argsort", "broadcast_to", "expand_dims", "flip", "matmul", "max", "mean"),
     *("min", "repeat", "sort", "squeeze", "stack", "take", "take_along_axis", "tile", "tril"),

@@ -1,11 +1,12 @@
-"""Every elementwise op, found by its class, and the ops that only copy or fill."""
+"""Every elementwise op, and the ops that only copy or fill."""
 
 from functools import partial
 from inspect import Parameter
 from typing import Any
 
 from treadle.ops import PUBLIC, Call, internal
-from treadle.ops.elementwise import RELATIONS, Elementwise
+from treadle.ops.elementwise import RELATIONS
+from treadle.ops.support import ELEMENTWISE_OPS
 from treadle.warming.choices import SIZES, Choices
 from treadle.warming.families import Check, family
 from treadle_interfaces import DataType
@@ -31,9 +32,8 @@ def _elementwise(parameters: tuple[Parameter, ...], choose: Choices, op: Check) 
     return op(*map(argument, parameters))
 
 
-for _op in PUBLIC.values():
-    if isinstance(_op, Elementwise):
-        family(_op)(partial(_elementwise, tuple(_op.signature.parameters.values())))
+for _name in ELEMENTWISE_OPS:
+    family(_name)(partial(_elementwise, tuple(PUBLIC[_name].signature.parameters.values())))
 
 
 @family(internal.copy)
