@@ -69,7 +69,11 @@ class CpuEngine(Engine):
             memory_alignment=ALIGNMENT,
             total_memory=self.memory()[0],
             architecture=platform.machine(),
-            extra={"batch_invariant": True, **self.status()},
+            extra={
+                "batch_invariant": True,
+                "fast_bfloat16": TARGET.has_bfloat_dot,
+                **self.status(),
+            },
             supports_flash_attention=True,
             supports_graphs=True,
         )

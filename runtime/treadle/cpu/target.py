@@ -40,6 +40,14 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 
+    @property
+    def has_bfloat_dot(self) -> bool:
+        """Whether it multiplies bfloat16 pairs faster than it would their float32 values.
+
+        Only AMD's processors do, and only they have SSE4a. Intel's take twice as long.
+        """
+        return self.lanes == 16 and {"+avx512bf16", "+sse4a"} <= set(self.features.split(","))
+
 
 def _host_features() -> str:
     try:

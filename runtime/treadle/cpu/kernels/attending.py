@@ -15,10 +15,21 @@ depend on which rows share its tile, or on which threads take its segments. A wi
 work: segments and runs that come before it, whose weights would all be zero.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.cpu.kernels import cache as paged
+from treadle.cpu.kernels.attention_tiles import (
+    KEY_COLUMNS,
+    MOST_ROWS,
+    SCORES_STRIDE,
+    SEGMENT_RUNS,
+    TileShape,
+    add_keys,
+    add_visible_keys,
+    as_operands,
+    score_runs,
+    store_query,
+)
 from treadle.cpu.kernels.cache import BAD_PAGE, Heads, Pages, Paging, head_of
 from treadle.cpu.kernels.scores import (
     Bias,
@@ -37,49 +48,27 @@ from treadle.cpu.kernels.scores import (
 )
 from treadle.cpu.kernels.strided import row_of
 from treadle.cpu.plan import Own, Split, fault, mine, part
-from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
     LANES,
     Pointer,
-    Static,
-    Tile,
-    bits_as,
     fma,
     load,
-    load_at,
-    load_row,
     load_tile,
     maximum,
     minimum,
-    primitive,
     routine,
     spread,
     stack,
     store,
     store_tile,
-    where,
     zeros,
 )
 
-MOST_ROWS = 6
-KEY_COLUMNS = 4 if TARGET.registers == 32 else 2
-"""Runs of keys that are scored at once, each in a register."""
-MOST_SEGMENT_KEYS = 256
-SEGMENT_RUNS = MOST_SEGMENT_KEYS // LANES
-SCORES_STRIDE = MOST_SEGMENT_KEYS + (KEY_COLUMNS + 1) * LANES
-"""A row of scores has room for a whole step of `_score` to be stored at its last key."""
 _RUN_OFFSETS = SEGMENT_RUNS + KEY_COLUMNS
 _SCORES_SIZE = MOST_ROWS * SCORES_STRIDE
 
 # The cells of one partial result.
 PARTIAL_MAX, PARTIAL_SUM, PARTIAL_OUTPUT = 0, 1, LANES
-
-
-@dataclass(frozen=True)
-class TileShape(Static):
-    rows: int
-    value_columns: int
-    """Registers of values at a time, which for small heads is fewer than `KEY_COLUMNS`."""
 
 
 class Queries(NamedTuple):
@@ -91,7 +80,7 @@ class Queries(NamedTuple):
     """Query heads for each kv head."""
     scale: float
     scratch: Own
-    """For each row of a tile: its scaled query, then its output so far, each `padded_dim` long."""
+    """For each row of a tile: its query, then its output so far, each `padded_dim` long."""
     padded_dim: int
     window: int
     """A row sees at most this many keys, of which the last is at its position."""
@@ -144,7 +133,8 @@ class _State(NamedTuple):
     new_factors: Pointer
     """What the output so far, and this segment's, are multiplied by as they are merged."""
     scores: Pointer
-    """This segment's scores, which are then replaced by their weights."""
+    weights: Pointer
+    """Of this segment. The weights replace the scores, in the type that the product takes."""
     run_offsets: Pointer
     """Where each of this segment's runs starts in the cache."""
 
@@ -162,6 +152,7 @@ def attend(
     partials: Partials | None,
 ) -> int:
     """The items are the rows of each kv head in turn."""
+    scores = stack("float32", _SCORES_SIZE)
     state = _State(
         queries=mine(queries.scratch),
         outputs=mine(queries.scratch) + queries.padded_dim,
@@ -172,7 +163,8 @@ def attend(
         sums=stack("float32", MOST_ROWS),
         old_factors=stack("float32", MOST_ROWS),
         new_factors=stack("float32", MOST_ROWS),
-        scores=stack("float32", _SCORES_SIZE),
+        scores=scores,
+        weights=as_operands(shape, scores),
         run_offsets=stack("int64", _RUN_OFFSETS),
     )
     segment_keys = SEGMENT_RUNS * cache.width
@@ -184,7 +176,7 @@ def attend(
     item, end = chunk * split.each, minimum((chunk + 1) * split.each, split.items)
     while item < end:
         tile = _next_tile(queries, paging, item, minimum(shape.rows, end - item))
-        problem, earliest, longest = _load_queries(state, tile, queries, paging, cache.dim)
+        problem, earliest, longest = _load_queries(state, shape, tile, queries, paging, cache.dim)
         if problem != 0:
             return problem
         for first_key in range(earliest - earliest % segment_keys + start, longest, step):
@@ -195,7 +187,7 @@ def attend(
                     return problem
             else:
                 _lay_out_runs(state, tile, segment, cache, unpaged, queries.scratch.member)
-            _score(state, shape, segment, cache)
+            _score(state, shape, segment, cache, queries.scale)
             seen_by_all = _softmax_step(state, tile, segment, queries, mask, bias)
             _accumulate_values(state, shape, segment, cache, seen_by_all)
             if partials is not None:
@@ -276,7 +268,7 @@ def _next_tile(queries: Queries, paging: Paging, item: int, most_rows: int) -> _
 
 @routine
 def _load_queries(
-    state: _State, tile: _QueryTile, queries: Queries, paging: Paging, dim: int
+    state: _State, shape: TileShape, tile: _QueryTile, queries: Queries, paging: Paging, dim: int
 ) -> tuple[int, int, int]:
     """Start a tile. Returns a fault or 0, and the start and end of the keys that its rows see."""
     earliest, longest = queries.keys, 0
@@ -290,9 +282,9 @@ def _load_queries(
         earliest = minimum(earliest, state.starts[row])
         longest = maximum(longest, state.lengths[row])
 
-        query, scaled = head_of(queries.q, token, head), state.queries + row * state.stride
+        query, copy = head_of(queries.q, token, head), state.queries + row * state.stride
         for i in range(0, queries.padded_dim, LANES):
-            store(scaled + i, load(query + i, dim - i) * queries.scale)
+            store_query(shape, copy, i, load(query + i, dim - i), queries.scale)
         output = state.outputs + row * state.stride
         reset_softmax(state.maxes + row, state.sums + row, output, queries.padded_dim)
     return 0, earliest, longest
@@ -343,18 +335,15 @@ def _lay_out_runs(
 
 
 @routine
-def _score(state: _State, shape: TileShape, segment: Segment, cache: Pages) -> None:
-    """`scores = q @ k.T`."""
+def _score(state: _State, shape: TileShape, segment: Segment, cache: Pages, scale: float) -> None:
+    """`scores = q @ k.T * scale`."""
     runs = _run_count(segment, cache)
     # The last step may reach past the last run. Give it keys to read, whose scores go unused.
     for run in range(runs, runs + KEY_COLUMNS):
         state.run_offsets[run] = state.run_offsets[segment.first_run]
     for run in range(segment.first_run, runs, KEY_COLUMNS):
-        scores = zeros("float32", shape.rows, KEY_COLUMNS)
-        for feature in range(cache.dim):
-            q = spread(state.queries + feature, shape.rows, state.stride)
-            k = load_at(cache.data + feature * cache.width, state.run_offsets + run, KEY_COLUMNS)
-            scores = fma(q, k, scores)
+        offsets = state.run_offsets + run
+        scores = score_runs(shape, state.queries, state.stride, cache, offsets, scale)
         store_tile(state.scores + run * cache.width, scores, SCORES_STRIDE, None, None, cache.width)
 
 
@@ -391,7 +380,8 @@ def _softmax_step(
         seen_from, seen_until = maximum(seen_from, window_start), minimum(seen_until, causal_keys)
         if mask is not None or bias is not None:
             seen_until = first_hidden(scores, seen_from, seen_until)
-        segment_sum = exponentiate(scores, segment, segment_max)
+        weights = state.weights + row * SCORES_STRIDE
+        segment_sum = exponentiate(scores, weights, segment, segment_max)
         state.old_factors[row], state.new_factors[row] = merge_softmax(
             state.maxes + row, state.sums + row, segment_max, segment_sum
         )
@@ -432,27 +422,20 @@ def _weighted_values(
     runs, (seen_from, seen_until) = _run_count(segment, cache), seen_by_all
     first_plain = minimum((seen_from + cache.width - 1) // cache.width, runs)
     end_plain = maximum(seen_until // cache.width, first_plain)
+    if cache.width % shape.unit:  # Each run ends in half a pair.
+        end_plain = first_plain
     for run in range(segment.first_run, first_plain):
         sums = _add_visible(sums, state, shape, segment, cache, values, run)
     for run in range(first_plain, end_plain):
-        value, weights = values + state.run_offsets[run], state.scores + run * cache.width
+        value, weights = values + state.run_offsets[run], state.weights + run * cache.width
         if cache.width == LANES:  # The usual case, unrolled.
-            sums = _add_keys(sums, shape, weights, value, cache.value_dim, LANES)
+            sums = add_keys(sums, shape, weights, value, cache.value_dim, LANES)
         else:
-            for key in range(cache.width):
-                sums = _add_keys(sums, shape, weights + key, value + key * cache.value_dim, 0, 1)
+            for key in range(0, cache.width, shape.unit):
+                first = value + key * cache.value_dim
+                sums = add_keys(sums, shape, weights + key, first, cache.value_dim, shape.unit)
     for run in range(end_plain, runs):
         sums = _add_visible(sums, state, shape, segment, cache, values, run)
-    return sums
-
-
-@primitive
-def _add_keys(
-    sums: Any, shape: TileShape, weights: Pointer, values: Pointer, dim: int, keys: int
-) -> Any:
-    for key in range(keys):
-        weight = spread(weights + key, shape.rows, SCORES_STRIDE)
-        sums = fma(weight, load_row(values + Tile.of(dim) * key, shape.value_columns), sums)
     return sums
 
 
@@ -468,11 +451,10 @@ def _add_visible(
 ) -> Any:
     """Add one run's weighted values, for the rows that see them."""
     value = values + state.run_offsets[run]
-    for key in range(run * cache.width, minimum((run + 1) * cache.width, segment.keys)):
-        weight = spread(state.scores + key, shape.rows, SCORES_STRIDE)
-        hidden = bits_as("int32", weight) < 0
-        sums = where(hidden, sums, fma(weight, load_row(value, shape.value_columns), sums))
-        value += cache.value_dim
+    end = minimum((run + 1) * cache.width, segment.keys)
+    for key in range(run * cache.width, end, shape.unit):
+        sums = add_visible_keys(sums, shape, state.weights + key, value, cache.value_dim, end - key)
+        value += shape.unit * cache.value_dim
     return sums
 
 

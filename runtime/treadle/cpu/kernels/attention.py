@@ -5,35 +5,39 @@ from math import gcd
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels import cache as paged
 from treadle.cpu.kernels.attending import (
-    KEY_COLUMNS,
-    MOST_ROWS,
-    MOST_SEGMENT_KEYS,
     PARTIAL_OUTPUT,
-    SEGMENT_RUNS,
     Partials,
     Queries,
-    TileShape,
     Unpaged,
     attend,
     merge_partials,
+)
+from treadle.cpu.kernels.attention_tiles import (
+    KEY_COLUMNS,
+    MOST_ROWS,
+    MOST_SEGMENT_KEYS,
+    SEGMENT_RUNS,
+    TileShape,
 )
 from treadle.cpu.kernels.cache import Heads, Pages, Paging
 from treadle.cpu.kernels.scores import Bias, Mask
 from treadle.cpu.kernels.strided import Rows, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
+from treadle.cpu.kernels.tiling import pairs_up
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import LANES
 from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
 
-def _tile_shape(dim: int, group: int, decoding: bool) -> TileShape:
+def _tile_shape(dim: int, group: int, decoding: bool, paired: bool) -> TileShape:
     value_columns = 2 if dim <= 2 * LANES else KEY_COLUMNS
+    unit = 2 if paired else 1
     if not decoding:
-        return TileShape(MOST_ROWS, value_columns)
+        return TileShape(MOST_ROWS, value_columns, unit)
     # Only the heads of one token can share a tile, so divide them evenly among the fewest tiles.
     tiles_per_token = ceil_div(group, MOST_ROWS)
-    return TileShape(ceil_div(group, tiles_per_token), value_columns)
+    return TileShape(ceil_div(group, tiles_per_token), value_columns, unit)
 
 
 def _partials(
@@ -78,7 +82,7 @@ def _plan_attention(
     decoding = tokens <= paging.table_rows  # No more tokens than sequences.
     window = window or paging.capacity
     seen = min(window, keys)
-    shape = _tile_shape(cache.value_dim, group, decoding)
+    shape = _tile_shape(cache.value_dim, group, decoding, pairs_up(q.data, cache.data))
 
     # The items are the rows of each kv head. A chunk takes whole tiles, or whole tokens.
     items = cache.heads * rows

@@ -17,8 +17,8 @@ from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.kernels.tiling import COLUMNS
 from treadle.cpu.plan import Plan, Split, part
+from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
-    HAS_BFLOAT_DOT,
     LANES,
     Pointer,
     first_lanes,
@@ -72,7 +72,7 @@ def packing(call: Call) -> PackedLayout | None:
 
 
 def matrix_packing(weight: Layout) -> PackedLayout | None:
-    if HAS_BFLOAT_DOT and weight.dtype == "bfloat16":  # The plain product takes its terms in pairs.
+    if TARGET.has_bfloat_dot and weight.dtype == "bfloat16":  # The plain product takes pairs.
         return None
     outputs, inputs = weight.shape
     filters = Filters(1, outputs, inputs, 1, ceil_div(outputs, WIDTH), WIDTH, 0, 0)

@@ -130,23 +130,25 @@ def first_hidden(scores: Pointer, start: int, limit: int) -> Any:
 
 
 @routine
-def exponentiate(scores: Pointer, segment: Segment, segment_max: float) -> Any:
-    """Replace scores by their weights, and return the sum."""
+def exponentiate(scores: Pointer, weights: Pointer, segment: Segment, segment_max: float) -> Any:
+    """Store each score's weight, and return the sum."""
     sums, step = zeros("float32"), _AT_ONCE * LANES
     rest = segment.keys - (segment.keys - segment.start) % step
     for i in range(segment.start, rest, step):
-        sums = _exponentiate_registers(scores + i, _AT_ONCE, segment_max, sums)
+        sums = _exponentiate_registers(scores + i, weights + i, _AT_ONCE, segment_max, sums)
     for i in range(rest, segment.keys, LANES):
-        sums = _exponentiate_registers(scores + i, 1, segment_max, sums)
+        sums = _exponentiate_registers(scores + i, weights + i, 1, segment_max, sums)
     return total(sums)
 
 
 @primitive
-def _exponentiate_registers(scores: Pointer, count: int, segment_max: float, sums: Tile) -> Tile:
+def _exponentiate_registers(
+    scores: Pointer, weights: Pointer, count: int, segment_max: float, sums: Tile
+) -> Tile:
     row = load_row(scores, count)
-    weights = exp(row - segment_max)
-    store_tile(scores, where(row == -inf, HIDDEN, weights), 0)
-    for register in weights.grid[0]:
+    powers = exp(row - segment_max)
+    store_tile(weights, where(row == -inf, HIDDEN, powers), 0)
+    for register in powers.grid[0]:
         sums += Tile("float32", [[register]])
     return sums
 

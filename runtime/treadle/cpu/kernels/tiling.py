@@ -11,7 +11,6 @@ from treadle.cpu.kernels.strided import Plane, plane
 from treadle.cpu.plan import Plan
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
-    HAS_BFLOAT_DOT,
     LANES,
     Pointer,
     Static,
@@ -99,7 +98,7 @@ def with_rows(sizes: Sizes, rows: int) -> Sizes:
 
 
 def pairs_up(a: Ref, b: Ref) -> bool:
-    return HAS_BFLOAT_DOT and a.dtype == b.dtype == "bfloat16"
+    return TARGET.has_bfloat_dot and a.dtype == b.dtype == "bfloat16"
 
 
 def _matrices(plan: Plan, x: Ref, batch: list[int]) -> Plane:

@@ -21,7 +21,7 @@ from treadle.cpu.vector.access import (
     stream_out,
     zeros,
 )
-from treadle.cpu.vector.bfloat import HAS_BFLOAT_DOT, dot_pairs, load_pairs, spread_pairs
+from treadle.cpu.vector.bfloat import dot_pairs, load_pairs, spread_pairs, zip_pairs
 from treadle.cpu.vector.bridge import Static, primitive, routine
 from treadle.cpu.vector.functions import (
     ROUNDER,
@@ -62,7 +62,6 @@ from treadle.cpu.vector.pointer import Pointer
 from treadle.cpu.vector.tile import LANES, Tile
 
 __all__ = [
-    "HAS_BFLOAT_DOT",
     "LANES",
     "ROUNDER",
     "Pointer",
@@ -123,4 +122,5 @@ __all__ = [
     "true_lanes",
     "where",
     "zeros",
+    "zip_pairs",
 ]
