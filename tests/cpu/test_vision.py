@@ -55,6 +55,15 @@ def test_group_norm_keeps_its_accuracy_beside_a_large_mean_in_either_order(cpu, 
     np.testing.assert_array_equal(first, last)
 
 
+@pytest.mark.parametrize("size", [1e-30, 1e-19, 1e19, 1e30])
+def test_group_norm_holds_where_float32_squares_would_not(cpu, size):
+    x = normal(2, 6, 20, 21) * np.float32(size)
+    for each in x, with_channels_last(x):
+        result = cpu.ops.group_norm(cpu.factory.from_dlpack(each), 3, eps=0)
+        expected = reference.group_norm(x.astype(np.float64), 3, eps=0)
+        np.testing.assert_allclose(result, expected, rtol=1e-6, atol=1e-6)
+
+
 def test_channels_stay_last_between_layers(cpu):
     x = cpu.factory.from_dlpack(with_channels_last(normal(2, 6, 5, 7)))
     assert {y.layout.strides[1] for y in every_op(cpu, x, cpu.factory.from_numpy)} == {1}

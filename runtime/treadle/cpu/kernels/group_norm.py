@@ -1,15 +1,14 @@
 """`group_norm`: each channel's moments, then each group's, then the result.
 
-Within a span, a channel's values are dealt in turn to `LANES` partial sums, which are then added
-in order. Either memory order can do that as it lies, so the order of the input changes no bit.
+Within a span, a channel's values are dealt in turn to `LANES` float32 partial sums, which are then
+added in order in float64. Either memory order can do that as it lies, so it changes no bit.
 """
 
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple
 
 from treadle.core.layout import has_channels_last
 from treadle.core.sizes import ceil_div
-from treadle.cpu.kernels.reductions import widest
 from treadle.cpu.kernels.strided import contiguous, with_adjacent_rows
 from treadle.cpu.kernels.table import lowers
 from treadle.cpu.plan import Plan, Split, part
@@ -38,9 +37,13 @@ from treadle_interfaces import DataType
 
 _SPAN = 32 * LANES
 """The positions in one item."""
-_CHANNELS_AT_ONCE = 256
-_RUN = 16
-"""Channels that are measured together. They fill a cache line."""
+_SAMPLE = _SPAN // 8
+"""The first positions of a span, whose mean is its origin."""
+_LEAST_VARIANCE = 1e-30
+"""Below this, float32 squares may have lost digits."""
+_LINES = 2
+_RUN = 16 * _LINES
+"""Channels that are taken together. In float32 they fill `_LINES` cache lines."""
 _COLUMNS = _RUN // LANES
 _COST = 0.15
 """Nanoseconds for each element, in either pass."""
@@ -62,7 +65,7 @@ class Maps(NamedTuple):
 class Moments(NamedTuple):
     """Each is float64 `[batch, spans, channels]`.
 
-    They sum the distances from the span's first value, which keeps a large offset out of them.
+    They sum the distances from an origin near the mean, which keeps a large offset out of them.
     """
 
     origins: Any
@@ -81,11 +84,25 @@ class Affine(NamedTuple):
 
 @routine
 def _lanes_in_order(partial_sums: Tile) -> float:
-    lanes, result = stack("float64", LANES), 0.0
+    lanes, result = stack("float32", LANES), 0.0
     store(lanes, partial_sums)
     for lane in range(LANES):
         result += lanes[lane]
     return result
+
+
+@routine
+def _distances_first(source: Pointer, positions: int, origin: float) -> tuple[float, float]:
+    """The sum of one channel's distances from `origin`, and of their squares."""
+    whole = positions - positions % LANES
+    sums, squares = zeros("float32"), zeros("float32")
+    for i in range(0, whole, LANES):
+        prefetch(source + (i + _SPAN))
+        distance = load(source + i) - origin
+        sums, squares = sums + distance, fma(distance, distance, squares)
+    rest = load(source + whole, positions - whole) - origin
+    rest = where(first_lanes(positions - whole), rest, 0)
+    return _lanes_in_order(sums + rest), _lanes_in_order(fma(rest, rest, squares))
 
 
 def measure_channels_first(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
@@ -95,18 +112,12 @@ def measure_channels_first(chunk: int, split: Split, x: Maps, moments: Moments) 
         image, channel = divmod(row, x.channels)
         source = x.data + (image * x.image + channel * x.channel + span * _SPAN)
         positions = minimum(_SPAN, x.positions - span * _SPAN)
-        whole = positions - positions % LANES
-        origin, sums, squares = widest(source[0]), zeros("float64"), zeros("float64")
-        for i in range(0, whole, LANES):
-            prefetch(source + (i + _SPAN))
-            distance = widest(load(source + i)) - origin
-            sums, squares = sums + distance, fma(distance, distance, squares)
-        rest = widest(load(source + whole, positions - whole)) - origin
-        rest = where(first_lanes(positions - whole), rest, 0)
+        sampled = minimum(_SAMPLE, positions)
+        offset, _ = _distances_first(source, sampled, source[0])
+        origin = to("float32", source[0] + offset / sampled)
         at = (image * moments.spans + span) * x.channels + channel
         moments.origins[at] = origin
-        moments.sums[at] = _lanes_in_order(sums + rest)
-        moments.squares[at] = _lanes_in_order(fma(rest, rest, squares))
+        moments.sums[at], moments.squares[at] = _distances_first(source, positions, origin)
 
 
 @routine
@@ -116,33 +127,69 @@ def _load_run(start: Pointer, count: int) -> Any:
     return load_tile(start, 1, _COLUMNS, 0, None, count)
 
 
+@routine
+def _distances_last(
+    source: Pointer, stride: int, positions: int, count: int, origin: Any, ahead: Pointer
+) -> tuple[Any, Any]:
+    """Like `_distances_first`, for a run of `count` channels."""
+    all_sums, all_squares = zeros("float64", 1, _COLUMNS), zeros("float64", 1, _COLUMNS)
+    for first in range(LANES):
+        sums, squares = zeros("float32", 1, _COLUMNS), zeros("float32", 1, _COLUMNS)
+        for position in range(first, positions, LANES):
+            prefetch(ahead, _LINES)
+            ahead += _RUN
+            distance = _load_run(source + position * stride, count) - origin
+            sums, squares = sums + distance, fma(distance, distance, squares)
+        all_sums, all_squares = all_sums + sums, all_squares + squares
+    return all_sums, all_squares
+
+
 def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
-    """An item is one span of a block of channels. Each lane is a channel."""
-    blocks = (x.channels + _CHANNELS_AT_ONCE - 1) // _CHANNELS_AT_ONCE
+    """An item is one span of a run of channels. Each lane is a channel."""
+    runs = (x.channels + _RUN - 1) // _RUN
     for item in part(split, chunk):
-        row, block = divmod(item, blocks)
+        row, run = divmod(item, runs)
         image, span = divmod(row, moments.spans)
-        source = x.data + (image * x.image + span * _SPAN * x.position)
+        channel, count = run * _RUN, x.channels - run * _RUN
+        start = x.data + (image * x.image + span * _SPAN * x.position)
+        source, positions = start + channel, minimum(_SPAN, x.positions - span * _SPAN)
+        # Each run fetches its share of the next span, in the order in which that lies.
+        ahead = start + _SPAN * (x.position + channel)
+        sampled, first = minimum(_SAMPLE, positions), _load_run(source, count)
+        offset, _ = _distances_last(source, x.position, sampled, count, first, ahead)
+        origin = to("float32", first + offset / sampled)
+        sums, squares = _distances_last(source, x.position, positions, count, origin, ahead)
+        at = row * x.channels + channel
+        store_tile(moments.origins + at, origin, 0, None, count)
+        store_tile(moments.sums + at, sums, 0, None, count)
+        store_tile(moments.squares + at, squares, 0, None, count)
+
+
+@routine
+def _joined(x: Maps, moments: Moments, image: int, first: int, size: int) -> tuple[float, float]:
+    """The mean and variance of the `size` channels from `first` on."""
+    start, count = image * moments.spans * x.channels + first, size * x.positions
+    origin = moments.origins[start] + moments.sums[start] / minimum(_SPAN, x.positions)
+    total, squares = 0.0, 0.0
+    for span in range(moments.spans):
         positions = minimum(_SPAN, x.positions - span * _SPAN)
-        left = block * _CHANNELS_AT_ONCE
-        ahead = source + _SPAN * (x.position + left)
-        for first in range(minimum(LANES, positions)):
-            for channel in range(left, minimum(left + _CHANNELS_AT_ONCE, x.channels), _RUN):
-                at, count = row * x.channels + channel, x.channels - channel
-                origin = widest(_load_run(source + channel, count))
-                sums, squares = zeros("float64", 1, _COLUMNS), zeros("float64", 1, _COLUMNS)
-                for position in range(first, positions, LANES):
-                    values = source + (position * x.position + channel)
-                    prefetch(ahead)  # The next span, in the order in which it lies.
-                    ahead += _RUN
-                    distance = widest(_load_run(values, count)) - origin
-                    sums, squares = sums + distance, fma(distance, distance, squares)
-                if first:
-                    sums += _load_run(moments.sums + at, count)
-                    squares += _load_run(moments.squares + at, count)
-                store_tile(moments.origins + at, origin, 0, None, count)
-                store_tile(moments.sums + at, sums, 0, None, count)
-                store_tile(moments.squares + at, squares, 0, None, count)
+        for at in range(start + span * x.channels, start + span * x.channels + size):
+            moved = moments.origins[at] - origin
+            total += moments.sums[at] + positions * moved
+            squares += moments.squares[at] + moved * (2 * moments.sums[at] + positions * moved)
+    return origin + total / count, (squares - total * total / count) / count
+
+
+@routine
+def _measured_slowly(x: Maps, image: int, first: int, size: int) -> tuple[float, float]:
+    """The same from the values themselves, in float64, where no square is out of range."""
+    group, count = x.data + (image * x.image + first * x.channel), size * x.positions
+    origin, total, squares = to("float64", group[0]), 0.0, 0.0
+    for channel in range(size):
+        for position in range(x.positions):
+            distance = group[channel * x.channel + position * x.position] - origin
+            total, squares = total + distance, squares + distance * distance
+    return origin + total / count, (squares - total * total / count) / count
 
 
 def join_groups(
@@ -159,16 +206,9 @@ def join_groups(
     """An item is one group of `size` channels."""
     for item in part(split, chunk):
         image, first = divmod(item * size, x.channels)
-        start, count = image * moments.spans * x.channels + first, size * x.positions
-        origin = moments.origins[start] + moments.sums[start] / minimum(_SPAN, x.positions)
-        total, squares = 0.0, 0.0
-        for span in range(moments.spans):
-            positions = minimum(_SPAN, x.positions - span * _SPAN)
-            for at in range(start + span * x.channels, start + span * x.channels + size):
-                moved = moments.origins[at] - origin
-                total += moments.sums[at] + positions * moved
-                squares += moments.squares[at] + moved * (2 * moments.sums[at] + positions * moved)
-        mean, variance = origin + total / count, (squares - total * total / count) / count
+        mean, variance = _joined(x, moments, image, first, size)
+        if not _LEAST_VARIANCE < variance + eps < inf:
+            mean, variance = _measured_slowly(x, image, first, size)
         # The shift makes up for the centre's rounding, which may be large beside the deviation.
         centre, inverse = to("float32", mean), 1 / sqrt(variance + eps)
         for channel in range(first, first + size):
@@ -178,9 +218,8 @@ def join_groups(
 
 
 @routine
-def _normalize(x: Pointer, out: Pointer, count: int, centre: Any, scale: Any, shift: Any) -> None:
-    prefetch(out + _AHEAD)
-    store(out, (load(x, count) - centre) * scale + shift, count)
+def _normalized(x: Any, centre: Any, scale: Any, shift: Any) -> Any:
+    return fma(x - centre, scale, shift)
 
 
 def apply_channels_first(chunk: int, split: Split, x: Maps, affine: Affine, out: Pointer) -> None:
@@ -192,7 +231,17 @@ def apply_channels_first(chunk: int, split: Split, x: Maps, affine: Affine, out:
         source, target = x.data + (image * x.image + channel * x.channel), out + row * x.positions
         centre, scale, shift = affine.centre[row], affine.scale[row], affine.shift[row]
         for i in range(span * _SPAN, minimum((span + 1) * _SPAN, x.positions), LANES):
-            _normalize(source + i, target + i, x.positions - i, centre, scale, shift)
+            count = x.positions - i
+            prefetch(target + (i + _AHEAD))
+            store(target + i, _normalized(load(source + i, count), centre, scale, shift), count)
+
+
+@routine
+def _apply_run(x: Pointer, out: Pointer, affine: Affine, at: int, count: int) -> None:
+    centre, scale = _load_run(affine.centre + at, count), _load_run(affine.scale + at, count)
+    result = _normalized(_load_run(x, count), centre, scale, _load_run(affine.shift + at, count))
+    prefetch(out + _AHEAD, _LINES)
+    store_tile(out, result, 0, None, count)
 
 
 def apply_channels_last(chunk: int, split: Split, x: Maps, affine: Affine, out: Pointer) -> None:
@@ -201,16 +250,11 @@ def apply_channels_last(chunk: int, split: Split, x: Maps, affine: Affine, out: 
     whole = x.channels - x.channels % _RUN
     for item in part(split, chunk):
         source, target = x.data + (image * x.image + position * x.position), out + item * x.channels
+        at = image * x.channels
         for i in range(0, whole, _RUN):
-            at = image * x.channels + i
-            centred = load_row(source + i, _COLUMNS) - load_row(affine.centre + at, _COLUMNS)
-            scaled = centred * load_row(affine.scale + at, _COLUMNS)
-            prefetch(target + (i + _AHEAD))
-            store_tile(target + i, scaled + load_row(affine.shift + at, _COLUMNS), 0)
-        for i in range(whole, x.channels, LANES):
-            at, count = image * x.channels + i, x.channels - i
-            centre, scale = load(affine.centre + at, count), load(affine.scale + at, count)
-            _normalize(source + i, target + i, count, centre, scale, load(affine.shift + at, count))
+            _apply_run(source + i, target + i, affine, at + i, _RUN)
+        if whole < x.channels:
+            _apply_run(source + whole, target + whole, affine, at + whole, x.channels - whole)
         position += 1
         if position == x.positions:
             image, position = image + 1, 0
@@ -231,8 +275,8 @@ def _measure(plan: Plan, x: Maps, batch: int, channels_last: bool) -> Moments:
     origins, sums, squares = (table.address("float64") for table in tables)
     moments, cost = Moments(origins, sums, squares, spans), _COST * min(_SPAN, x.positions)
     if channels_last:
-        items = batch * spans * ceil_div(x.channels, _CHANNELS_AT_ONCE)
-        cost *= min(x.channels, _CHANNELS_AT_ONCE)
+        items = batch * spans * ceil_div(x.channels, _RUN)
+        cost *= min(x.channels, _RUN)
         plan.over(measure_channels_last, items, 20 + cost, x, moments)
     else:
         plan.over(measure_channels_first, batch * spans * x.channels, 20 + cost, x, moments)
