@@ -23,13 +23,17 @@ async def in_thread(
 ) -> T:
     """Call `fn` off the loop. If cancelled, return at once. `fn` stops at its next checkpoint."""
     abandoned = threading.Event()
+    # The thread lets go of `call` and its result only after it has woken the loop. Passing the
+    # work through these lists keeps it from holding tensors that the caller has freed.
+    work, results = [lambda: fn(*args)], list[T]()
 
-    def call() -> T:
+    def call() -> None:
         _abandoned.set(abandoned)
-        return fn(*args)
+        results.append(work.pop()())
 
     try:
-        return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+        await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
+        return results.pop()
     finally:
         abandoned.set()
 
