@@ -52,6 +52,16 @@ async def until_queued(encoder, calls):
             await anyio.lowlevel.checkpoint()
 
 
+@on_one_loop
+async def test_it_fits_the_limits_of_its_backend(encoder, bert):
+    texts = ["abc"] * 7 + ["defg", "hijk"]
+    limited = MockBackend(capabilities={"max_batch_size": 3, "max_sequence_length": 12})
+    async with limited, Encoder(limited, bert) as small:
+        np.testing.assert_allclose(await small.embed(texts), await encoder.embed(texts), atol=1e-6)
+        with pytest.raises(UnsupportedError, match=r"a sequence of 13 \(at most 12\)"):
+            await small.embed(["x" * 11])
+
+
 class TestInputs:
     async def test_text_too_long_is_an_error_with_its_place_and_both_counts(self, encoder):
         with pytest.raises(InvalidArgumentError, match=r"input 300 has 42 tokens.* at most 32"):

@@ -45,9 +45,13 @@ class Packed(NamedTuple):
         ]
 
 
-def find_runs(texts: Sequence[Tokens]) -> tuple[Run, ...]:
-    alike = groupby((len(text.ids), text.unpooled) for text in texts)
-    return tuple(Run(len(list(run)), length, unpooled) for (length, unpooled), run in alike)
+def find_runs(texts: Sequence[Tokens], most_texts: int) -> tuple[Run, ...]:
+    runs: list[Run] = []
+    for (length, unpooled), alike in groupby((len(text.ids), text.unpooled) for text in texts):
+        count = len(list(alike))
+        sizes = (min(most_texts, count - done) for done in range(0, count, most_texts))
+        runs += (Run(size, length, unpooled) for size in sizes)
+    return tuple(runs)
 
 
 def join(ops: TensorOps, parts: Sequence[TensorLike], axis: int = 0) -> TensorLike:

@@ -50,7 +50,7 @@ class Passes(anyio.AsyncContextManagerMixin):
         self._backend, self._network, self._pass_tokens = backend, pipeline.network, pass_tokens
         self._width, self._forward = pipeline.widths[task], partial(pipeline.forward, task)
         self._compiled = backend.compile(self._forward, max_variants=_COMPILED_LENGTH)
-        self._has_graphs = backend.capabilities().supports_graphs
+        self._capabilities = backend.capabilities()
         self._lengths_seen: set[int] = set()
         self._batcher = Batcher(self._run_joined, _CALLS_JOINED, 0, max_calls, concurrency=1)
 
@@ -66,8 +66,9 @@ class Passes(anyio.AsyncContextManagerMixin):
 
     async def warm(self, max_length: int) -> None:
         """Compile the kernels of every size of pass. One block is enough, as all are alike."""
+        longest = min(max_length, self._capabilities.max_sequence_length or max_length)
         for lengths in _WARMING_PASSES:
-            await self._backend.run(self._try_first_block, [min(n, max_length) for n in lengths])
+            await self._backend.run(self._try_first_block, [min(n, longest) for n in lengths])
 
     def _try_first_block(self, lengths: Sequence[int]) -> None:
         texts = [Tokens(zeros, zeros) for zeros in (np.zeros(n, np.int32) for n in lengths)]
@@ -103,7 +104,8 @@ class Passes(anyio.AsyncContextManagerMixin):
         return forward(self._pack(texts)).to_numpy()
 
     def _suits_a_graph(self, texts: Sequence[Tokens]) -> bool:
-        return self._has_graphs and len(texts) == 1 and len(texts[0].ids) <= _COMPILED_LENGTH
+        is_short_and_alone = len(texts) == 1 and len(texts[0].ids) <= _COMPILED_LENGTH
+        return self._capabilities.supports_graphs and is_short_and_alone
 
     def _is_worth_a_graph(self, texts: Sequence[Tokens]) -> bool:
         """Capturing costs about as much as a short pass, so it waits until a length recurs."""
@@ -124,4 +126,5 @@ class Passes(anyio.AsyncContextManagerMixin):
             self._backend.factory.from_numpy(np.concatenate(column, dtype=np.int32))
             for column in columns
         )
-        return Packed(ids, type_ids, positions, find_runs(texts))
+        runs = find_runs(texts, self._capabilities.max_batch_size or len(texts))
+        return Packed(ids, type_ids, positions, runs)
