@@ -83,6 +83,22 @@ async def test_steps_fit_the_backends_limits(llm, folder, most):
             await LanguageModel(limited, folder, context=65, progress=False).__aenter__()
 
 
+@pytest.mark.parametrize(("quantize", "fast_type"), [("int8", "bfloat16"), (None, "float32")])
+async def test_only_a_quantized_model_attends_in_bfloat16_and_only_where_that_is_fast(
+    folder, quantize, fast_type
+):
+    async def logits(is_fast, attention_type):
+        backend = MockBackend("cpu", capabilities={"extra": {"fast_bfloat16": is_fast}})
+        async with backend, LanguageModel(backend, folder, quantize=quantize, warm=False) as model:
+            result = await model.logits(words(20))
+        for op, dtype in ("paged_attention", attention_type), ("linear", "float32"):
+            assert {call.dtypes[0] for call in backend.calls.find(op)} == {dtype}
+        return result
+
+    fast, usual = await logits(True, fast_type), await logits(False, "float32")
+    assert np.linalg.norm(fast - usual) < 0.03 * np.linalg.norm(usual)
+
+
 async def test_a_prompt_is_text_ids_or_messages(llm):
     ids = llm.tokenizer.encode("<|turn|>user\nHello</s><|turn|>assistant\n")
     prompts = HELLO, "<|turn|>user\nHello</s><|turn|>assistant\n", ids, np.array(ids)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeAlias
 
-from treadle import KVCache, TensorLike
+from treadle import DataType, KVCache, TensorLike
 from treadle.models.decoder import Batch
 from treadle.models.layers import Activation, Embedding, Layer, Linear, activate
 from treadle.models.rope import Rotary
@@ -84,8 +84,10 @@ class Attention(Module):
             q, k = self.rotary(q, k, batch)
         places = batch.block_table, batch.sequences, batch.positions
         self.ops.write_kv(cache, k, v, *places)
+        if cache.dtype is DataType.BFLOAT16:  # The fast products take both sides in that type.
+            q = q.to_dtype(cache.dtype)
         heads = self.ops.paged_attention(q, cache, *places, self.scale, window=self.window)
-        return self.out(heads.reshape((len(x), -1)))
+        return self.out(heads.to_dtype(v.dtype).reshape((len(x), -1)))
 
 
 @dataclass

@@ -45,13 +45,16 @@ class Capacity(NamedTuple):
 
 
 def cache_dtype(checkpoint: Checkpoint[Decoder], backend: ComputeBackend | None = None) -> DataType:
-    """Beside quantized weights, float16 keys and values lose next to nothing.
-
-    But a GPU's tensor cores take 16-bit queries only with keys of the same type.
-    """
+    """Beside quantized weights, 16-bit keys and values lose next to nothing."""
     activations = checkpoint.activations(backend)
-    must_match = backend is not None and backend.is_accelerated and activations.itemsize == 2
-    return DataType.FLOAT16 if checkpoint.is_quantized and not must_match else activations
+    if not checkpoint.is_quantized:
+        return activations
+    if backend is None:
+        return DataType.FLOAT16
+    if backend.is_accelerated and activations.itemsize == 2:
+        return activations  # Tensor cores take 16-bit queries only with keys of the same type.
+    is_faster = backend.capabilities().extra.get("fast_bfloat16")
+    return DataType.BFLOAT16 if is_faster else DataType.FLOAT16
 
 
 def page_nbytes(decoder: Decoder, dtype: DataType) -> int:
