@@ -1,6 +1,7 @@
 """The layers that every kind of network shares."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, TypeAlias
 
 from treadle import DataType, TensorLike, TensorOps
@@ -83,8 +84,10 @@ class RMSNorm(Module):
 class LayerNorm(Module):
     def __init__(self, tensors: Tensors, width: int, eps: float, bias: bool = True) -> None:
         super().__init__(tensors)
-        self.weight, self.eps = tensors.take("weight", (width,)), eps
-        self.bias = tensors.take("bias", (width,)) if bias else None
+        # Rounding these would move every token the same way, so pooling would not average it out.
+        take = partial(tensors.take, shape=(width,), dtype=DataType.FLOAT32)
+        self.weight, self.eps = take("weight"), eps
+        self.bias = take("bias") if bias else None
 
     def __call__(self, x: TensorLike) -> TensorLike:
         return self.ops.layer_norm(x, self.weight.value, _value(self.bias), self.eps)
