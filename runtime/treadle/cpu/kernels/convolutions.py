@@ -190,12 +190,16 @@ def _convolve(
         plan_phase, x = _plan_product, _readable(plan, x, axes)
     bias = bias or plan.constant(np.zeros(out.shape[3]), "float32")
     bias = contiguous(plan, bias, DataType.FLOAT32)
-    stages = []
+    stages, item_counts = [], set()
     for phases in product(*axes):
         own = (slice(phase.outputs.start, None, phase.outputs.step) for phase in phases)
         blocks = plan_phase(plan, out[:, *own], x, weight, bias, *phases)
         stages.append(plan.stages.pop())
-    plan.add_side_by_side(stages)
+        item_counts.add(blocks.total)
+    if len(item_counts) == 1:  # Each phase then finds a block's inputs still in the cache.
+        plan.add_in_turn([step for (step,) in stages], [1] * len(stages))
+    else:
+        plan.add_side_by_side(stages)
     return blocks
 
 

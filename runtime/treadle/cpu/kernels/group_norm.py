@@ -1,7 +1,8 @@
 """`group_norm`: each channel's moments, then each group's, then the result.
 
-Within a span, a channel's values are dealt in turn to `LANES` float32 partial sums, which are then
-added in order in float64. Either memory order can do that as it lies, so it changes no bit.
+Within a span, a channel's values are dealt in turn to a few partial sums, which are then added in
+pairs. Either memory order can do that as it lies, so the order of the input changes no bit.
+Spans are summed in float32, and joined in float64.
 """
 
 from math import inf, prod
@@ -15,8 +16,6 @@ from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
     LANES,
     Pointer,
-    Tile,
-    first_lanes,
     fma,
     load,
     load_row,
@@ -29,13 +28,16 @@ from treadle.cpu.vector import (
     store,
     store_tile,
     to,
-    where,
+    total,
     zeros,
 )
 from treadle.engine.planning import Ref
 from treadle_interfaces import DataType
 
-_SPAN = 32 * LANES
+_CHAINS = 2
+_PARTIALS = _CHAINS * LANES
+"""Partial sums of a channel. In one register, each addition would wait for the last."""
+_SPAN = 512
 """The positions in one item."""
 _SAMPLE = _SPAN // 8
 """The first positions of a span, whose mean is its origin."""
@@ -45,6 +47,7 @@ _LINES = 2
 _RUN = 16 * _LINES
 """Channels that are taken together. In float32 they fill `_LINES` cache lines."""
 _COLUMNS = _RUN // LANES
+_PARTIAL_RUNS = _PARTIALS * _RUN
 _COST = 0.15
 """Nanoseconds for each element, in either pass."""
 _AHEAD = 1024
@@ -63,7 +66,7 @@ class Maps(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Each is float64 `[batch, spans, channels]`.
+    """Each is `[batch, spans, channels]`.
 
     They sum the distances from an origin near the mean, which keeps a large offset out of them.
     """
@@ -83,26 +86,21 @@ class Affine(NamedTuple):
 
 
 @routine
-def _lanes_in_order(partial_sums: Tile) -> float:
-    lanes, result = stack("float32", LANES), 0.0
-    store(lanes, partial_sums)
-    for lane in range(LANES):
-        result += lanes[lane]
-    return result
-
-
-@routine
 def _distances_first(source: Pointer, positions: int, origin: float) -> tuple[float, float]:
     """The sum of one channel's distances from `origin`, and of their squares."""
-    whole = positions - positions % LANES
-    sums, squares = zeros("float32"), zeros("float32")
-    for i in range(0, whole, LANES):
+    whole = positions - positions % _PARTIALS
+    sums, squares = zeros("float32", 1, _CHAINS), zeros("float32", 1, _CHAINS)
+    for i in range(0, whole, _PARTIALS):
         prefetch(source + (i + _SPAN))
-        distance = load(source + i) - origin
+        distance = load_row(source + i, _CHAINS) - origin
         sums, squares = sums + distance, fma(distance, distance, squares)
-    rest = load(source + whole, positions - whole) - origin
-    rest = where(first_lanes(positions - whole), rest, 0)
-    return _lanes_in_order(sums + rest), _lanes_in_order(fma(rest, rest, squares))
+    if whole < positions:
+        padded = stack("float32", _PARTIALS)
+        for i in range(_PARTIALS):
+            padded[i] = source[whole + i] if whole + i < positions else origin
+        distance = load_row(padded, _CHAINS) - origin
+        sums, squares = sums + distance, fma(distance, distance, squares)
+    return total(sums), total(squares)
 
 
 def measure_channels_first(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
@@ -114,7 +112,7 @@ def measure_channels_first(chunk: int, split: Split, x: Maps, moments: Moments) 
         positions = minimum(_SPAN, x.positions - span * _SPAN)
         sampled = minimum(_SAMPLE, positions)
         offset, _ = _distances_first(source, sampled, source[0])
-        origin = to("float32", source[0] + offset / sampled)
+        origin = source[0] + offset / to("float32", sampled)
         at = (image * moments.spans + span) * x.channels + channel
         moments.origins[at] = origin
         moments.sums[at], moments.squares[at] = _distances_first(source, positions, origin)
@@ -128,20 +126,32 @@ def _load_run(start: Pointer, count: int) -> Any:
 
 
 @routine
+def _total_of_runs(runs: Pointer) -> Any:
+    """Add up `_PARTIALS` runs in the order in which `total` adds lanes: each half to the other."""
+    half = _PARTIALS // 2 * _RUN
+    while half >= _RUN:
+        for at in range(0, half, LANES):
+            store(runs + at, load(runs + at) + load(runs + (at + half)))
+        half //= 2
+    return load_row(runs, _COLUMNS)
+
+
+@routine
 def _distances_last(
     source: Pointer, stride: int, positions: int, count: int, origin: Any, ahead: Pointer
 ) -> tuple[Any, Any]:
     """Like `_distances_first`, for a run of `count` channels."""
-    all_sums, all_squares = zeros("float64", 1, _COLUMNS), zeros("float64", 1, _COLUMNS)
-    for first in range(LANES):
+    all_sums, all_squares = stack("float32", _PARTIAL_RUNS), stack("float32", _PARTIAL_RUNS)
+    for first in range(_PARTIALS):
         sums, squares = zeros("float32", 1, _COLUMNS), zeros("float32", 1, _COLUMNS)
-        for position in range(first, positions, LANES):
+        for position in range(first, positions, _PARTIALS):
             prefetch(ahead, _LINES)
             ahead += _RUN
             distance = _load_run(source + position * stride, count) - origin
             sums, squares = sums + distance, fma(distance, distance, squares)
-        all_sums, all_squares = all_sums + sums, all_squares + squares
-    return all_sums, all_squares
+        store_tile(all_sums + first * _RUN, sums, 0)
+        store_tile(all_squares + first * _RUN, squares, 0)
+    return _total_of_runs(all_sums), _total_of_runs(all_squares)
 
 
 def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -> None:
@@ -157,7 +167,7 @@ def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -
         ahead = start + _SPAN * (x.position + channel)
         sampled, first = minimum(_SAMPLE, positions), _load_run(source, count)
         offset, _ = _distances_last(source, x.position, sampled, count, first, ahead)
-        origin = to("float32", first + offset / sampled)
+        origin = first + offset / to("float32", sampled)
         sums, squares = _distances_last(source, x.position, positions, count, origin, ahead)
         at = row * x.channels + channel
         store_tile(moments.origins + at, origin, 0, None, count)
@@ -169,27 +179,26 @@ def measure_channels_last(chunk: int, split: Split, x: Maps, moments: Moments) -
 def _joined(x: Maps, moments: Moments, image: int, first: int, size: int) -> tuple[float, float]:
     """The mean and variance of the `size` channels from `first` on."""
     start, count = image * moments.spans * x.channels + first, size * x.positions
-    origin = moments.origins[start] + moments.sums[start] / minimum(_SPAN, x.positions)
-    total, squares = 0.0, 0.0
+    origin, sums, squares = to("float64", moments.origins[start]), 0.0, 0.0
     for span in range(moments.spans):
         positions = minimum(_SPAN, x.positions - span * _SPAN)
         for at in range(start + span * x.channels, start + span * x.channels + size):
             moved = moments.origins[at] - origin
-            total += moments.sums[at] + positions * moved
+            sums += moments.sums[at] + positions * moved
             squares += moments.squares[at] + moved * (2 * moments.sums[at] + positions * moved)
-    return origin + total / count, (squares - total * total / count) / count
+    return origin + sums / count, (squares - sums * sums / count) / count
 
 
 @routine
 def _measured_slowly(x: Maps, image: int, first: int, size: int) -> tuple[float, float]:
     """The same from the values themselves, in float64, where no square is out of range."""
     group, count = x.data + (image * x.image + first * x.channel), size * x.positions
-    origin, total, squares = to("float64", group[0]), 0.0, 0.0
+    origin, sums, squares = to("float64", group[0]), 0.0, 0.0
     for channel in range(size):
         for position in range(x.positions):
             distance = group[channel * x.channel + position * x.position] - origin
-            total, squares = total + distance, squares + distance * distance
-    return origin + total / count, (squares - total * total / count) / count
+            sums, squares = sums + distance, squares + distance * distance
+    return origin + sums / count, (squares - sums * sums / count) / count
 
 
 def join_groups(
@@ -271,8 +280,7 @@ def _maps(plan: Plan, x: Ref) -> Maps:
 
 def _measure(plan: Plan, x: Maps, batch: int, channels_last: bool) -> Moments:
     spans = ceil_div(x.positions, _SPAN)
-    tables = (plan.scratch((batch, spans, x.channels), DataType.INT64) for _ in range(3))
-    origins, sums, squares = (table.address("float64") for table in tables)
+    origins, sums, squares = (plan.scratch((batch, spans, x.channels)) for _ in range(3))
     moments, cost = Moments(origins, sums, squares, spans), _COST * min(_SPAN, x.positions)
     if channels_last:
         items = batch * spans * ceil_div(x.channels, _RUN)
