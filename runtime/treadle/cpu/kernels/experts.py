@@ -49,7 +49,7 @@ from treadle.cpu.vector import (
 from treadle.engine.planning import Ref
 from treadle.ops.checks import out_of_range
 from treadle.ops.products import EXPERT_LINEAR
-from treadle_interfaces import DataType
+from treadle_interfaces import DataType, QuantType
 
 _EMPTY = -1
 _EXPERT, _FIRST_SLOT, _ROWS, _BLOCK_CELLS = range(4)
@@ -208,13 +208,13 @@ def _copy_row(target: Pointer, source: Pointer, length: int) -> None:
         store(target + i, load(source + i, length - i), length - i)
 
 
-def _tile_for(rows: int) -> Tokens:
+def _tile_for(rows: int, qtype: QuantType) -> Tokens:
     """An expert's last tile is half empty on average, and each tile costs half a token more."""
 
     def cost(height: int) -> float:
         return (rows + (height - 1) / 2) / height * (height + 0.5)
 
-    return Tokens(min(panel_products.HEIGHTS, key=cost))
+    return Tokens.against(qtype, min(panel_products.HEIGHTS, key=cost))
 
 
 def _plan_quantized(
@@ -222,7 +222,7 @@ def _plan_quantized(
 ) -> None:
     experts, _, inputs = weight.shape
     rows = _usual_rows(ids, experts)
-    tile = _tile_for(rows)
+    tile = _tile_for(rows, weight.layout.qtype)
     matrix = weight.alias(quantized(weight.shape[1:], weight.layout.qtype))
     packing, sizes, weights, copies, cost = panel_products.schedule(plan, tile, rows, matrix)
     block_rows = tile.count * panel_products.most_tiles_at_once(tile, inputs)

@@ -142,13 +142,11 @@ def prologue(plan: Plan, call: Call, operands: list[Ref]) -> None:
     norm, rest = _parts(plan, call, operands)
     plan.add(*norm)
     (normalizing,) = plan.stages.pop()
-    precise = next(
-        linear.args["precise"]
-        for linear in _linears(rest.call)
-        if isinstance(linear.args["weight"], QuantLayout)
-    )
+    products = (linear.args for linear in _linears(rest.call))
+    first = next(args for args in products if isinstance(args["weight"], QuantLayout))
     normalized = rest.operands[0]
-    panel_products.rounded_input(plan, normalized, precise)
+    tile = panel_products.tile_for(normalized, first["weight"].qtype)
+    panel_products.rounded_input(plan, normalized, tile, first["precise"])
     (rounding,) = plan.stages.pop()
-    plan.add_in_turn([normalizing, rounding], [panel_products.tile_for(normalized).count, 1])
+    plan.add_in_turn([normalizing, rounding], [tile.count, 1])
     plan.add(*rest)

@@ -4,6 +4,7 @@ Integer sums are exact, and each output adds its groups in column order, so a ro
 the same in any tile.
 """
 
+from collections.abc import Iterable
 from math import ceil, prod
 from typing import Any, NamedTuple
 
@@ -21,10 +22,10 @@ from treadle.cpu.kernels.panels import (
 from treadle.cpu.kernels.repack import packing_of, panel_nbytes
 from treadle.cpu.kernels.rounding import (
     FIRST_HALF,
+    FLIPS,
     STEP,
     STREAM_HEADER,
     SUM,
-    TOKEN_CELLS,
     Tokens,
     rounded,
 )
@@ -49,7 +50,7 @@ from treadle.cpu.vector import (
 )
 from treadle.cpu.vector.integers import code_bias, dot_bytes
 from treadle.engine.planning import Ref
-from treadle_interfaces import DataType
+from treadle_interfaces import DataType, QuantType
 
 _PREFETCH_DISTANCE = 8192
 _TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
@@ -72,24 +73,37 @@ class Sizes(NamedTuple):
     """Each entry prefetches `lines` addresses, `pace` bytes apart."""
 
 
+def _of_each_token(tile: Tokens, cell: Pointer) -> Tile:
+    return spread(cell, tile.count, tile.token_cells)
+
+
+def _dots(
+    packing: Packing, tile: Tokens, sums: Tile, quads: Iterable[tuple[Tile, Pointer]]
+) -> Tile:
+    """The weights' levels times the tokens' codes. Each quad is its weights and its cell."""
+    if tile.signs_apart:
+        flipped = (
+            (_of_each_token(tile, cell), weights ^ _of_each_token(tile, cell + FLIPS))
+            for weights, cell in quads
+        )
+        return dot_bytes(sums, flipped, 127)
+    # Starting from the codes' sum takes the weights' zero point out for free.
+    start = sums * (packing.zero - code_bias(packing.largest))
+    terms = ((weights, _of_each_token(tile, cell)) for weights, cell in quads)
+    return dot_bytes(start, terms, packing.largest)
+
+
 @primitive
 def _group_product(packing: Packing, tile: Tokens, panel: Pointer, group: int, x: Pointer) -> Tile:
     """The weights of one group times an entry's codes."""
-    product, quads = None, QUADS // packing.spans
+    product, length = None, QUADS // packing.spans
     for span in range(packing.spans):
-        sums = spread(
-            x + (SUM if packing.spans == 1 else FIRST_HALF + span), tile.count, TOKEN_CELLS
+        sums = _of_each_token(tile, x + (SUM if packing.spans == 1 else FIRST_HALF + span))
+        quads = (
+            (packing.codes(panel, group, quad), x + quad)
+            for quad in range(span * length, (span + 1) * length)
         )
-        terms = (
-            (
-                packing.codes(panel, group, quad),
-                spread(x + quad, tile.count, TOKEN_CELLS),
-            )
-            for quad in range(span * quads, (span + 1) * quads)
-        )
-        # Starting from the codes' sum takes the weights' zero point out for free.
-        start = sums * (packing.zero - code_bias(packing.largest))
-        dots = dot_bytes(start, terms, packing.largest).to("float32")
+        dots = _dots(packing, tile, sums, quads).to("float32")
         scales = packing.scales(panel, group, span)
         product = dots * scales if product is None else fma(dots, scales, product)
         if packing.has_minimum:
@@ -126,7 +140,7 @@ def stream_product(
         for _ in range(sizes.lines):
             prefetch(ahead)
             ahead += sizes.pace
-        steps = spread(pointer_to("float32", x) + STEP, tile.count, TOKEN_CELLS)
+        steps = spread(pointer_to("float32", x) + STEP, tile.count, tile.token_cells)
         sums = fma(_group_product(packing, tile, panel, group, x), steps, sums)
         x += tile.entry_cells
     return _times_row_scales(packing, panel, sizes.groups, sums), ahead
@@ -161,10 +175,11 @@ def quantized_product(
             store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
 
 
-def tile_for(x: Ref) -> Tokens:
+def tile_for(x: Ref, qtype: QuantType) -> Tokens:
     """The height that wastes least. Each pass over the weights costs about half a token."""
     tokens = prod(x.shape[:-1])
-    return Tokens(min(HEIGHTS, key=lambda height: ceil_div(tokens, height) * (height + 0.5)))
+    best = min(HEIGHTS, key=lambda height: ceil_div(tokens, height) * (height + 0.5))
+    return Tokens.against(qtype, best)
 
 
 def _worth_unpacking(packing: Packing, tiles: int) -> bool:
@@ -174,11 +189,11 @@ def _worth_unpacking(packing: Packing, tiles: int) -> bool:
     return packing.form.bits < 8 and tiles >= 8
 
 
-def rounded_input(plan: Plan, x: Ref, precise: bool) -> Rows:
+def rounded_input(plan: Plan, x: Ref, tile: Tokens, precise: bool) -> Rows:
     """Each tile's stream. Products that share a plan and an input round it once."""
-    key = rounded, x, precise
+    key = rounded, x, tile, precise
     if key not in plan.shared:
-        plan.shared[key] = rounded(plan, x, prod(x.shape[:-1]), tile_for(x), precise)
+        plan.shared[key] = rounded(plan, x, prod(x.shape[:-1]), tile, precise)
     streams: Rows = plan.shared[key]
     return streams
 
@@ -218,7 +233,8 @@ def schedule(plan: Plan, tile: Tokens, tokens: int, weight: Ref) -> Schedule:
 
 def product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise: bool) -> Blocks:
     """Returns the block of `out` that each item fills."""
-    streams, tile = rounded_input(plan, x, precise), tile_for(x)
+    tile = tile_for(x, weight.layout.qtype)
+    streams = rounded_input(plan, x, tile, precise)
     packing, sizes, weights, copies, cost = schedule(plan, tile, out.shape[0], weight)
     args = packing, tile, sizes, weights, copies, streams, bias, out
     blocks = Blocks.of(sizes.tokens, sizes.outputs, sizes.tiles_at_once * tile.count, PANEL_ROWS)

@@ -133,8 +133,9 @@ class Packing(Static):
 
     @cached_property
     def zero(self) -> int:
-        """An unpacked byte is a weight's level plus this."""
-        return -min(self.form.levels)
+        """An unpacked byte is a weight's level plus this. It is 128 if they need all 8 bits."""
+        levels = self.form.levels
+        return 128 if max(levels) - min(levels) > 127 else -min(levels)
 
     @cached_property
     def largest(self) -> int:

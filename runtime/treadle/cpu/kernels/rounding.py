@@ -4,13 +4,19 @@ A tile of tokens becomes a stream of entries. An entry covers one group of 32 co
 token's codes, its step, and the sums of its codes. Where rounding loses too much of a token's
 group, a further entry for the same group holds what was lost; the other tokens' steps are 0
 there, so their results do not change.
+
+Without VNNI, x86 cannot multiply two whole bytes unless one is below 128. So against weights of 8
+bits a code's sign is kept apart, as a byte that flips the weight's bits:
+
+    code * w == abs(code) * ~w + abs(code)      where code < 0, since ~w == -w - 1
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from treadle.core.sizes import aligned, ceil_div
 from treadle.cpu.kernels.panels import GROUP, QUADS
+from treadle.cpu.kernels.repack import packing_of
 from treadle.cpu.kernels.strided import Rows, as_rows, row_of
 from treadle.cpu.plan import Plan, Split, part
 from treadle.cpu.vector import (
@@ -18,6 +24,7 @@ from treadle.cpu.vector import (
     ROUNDER,
     Pointer,
     Static,
+    Tile,
     bits_as,
     fma,
     halves,
@@ -25,16 +32,19 @@ from treadle.cpu.vector import (
     largest,
     load_row,
     load_tile,
+    maximum,
     minimum,
     pointer_to,
+    primitive,
     routine,
     stack,
-    store_tile,
     to,
     total,
+    where,
 )
+from treadle.cpu.vector.integers import SUMS_PAIRS, store_bytes
 from treadle.engine.planning import Ref
-from treadle_interfaces import DataType
+from treadle_interfaces import DataType, QuantType
 
 REGISTERS = GROUP // LANES
 MOST_PASSES = 4
@@ -44,8 +54,9 @@ OUTLIER = 12
 TINY = 2.0**-64
 """A group below this is first divided by it, which is exact, or `127 / peak` could overflow."""
 
-# The 32-bit cells of one token in an entry. The sums are negated.
-STEP, SUM, FIRST_HALF, SECOND_HALF, TOKEN_CELLS = range(QUADS, QUADS + 5)
+# The 32-bit cells of one token in an entry, after its codes. The sums are negated. With signs
+# apart, the codes are magnitudes, the sums are those of the negative codes, and flips follow.
+STEP, SUM, FIRST_HALF, SECOND_HALF, FLIPS = range(QUADS, QUADS + 5)
 STREAM_HEADER = 16
 
 
@@ -54,18 +65,40 @@ class Tokens(Static):
     """How many tokens make a tile. An entry has their cells, and then its group's number."""
 
     count: int
+    signs_apart: bool
+
+    @classmethod
+    def against(cls, qtype: QuantType, count: int) -> Self:
+        return cls(count, SUMS_PAIRS and packing_of(qtype).largest > 127)
+
+    @property
+    def token_cells(self) -> int:
+        return FLIPS + (QUADS if self.signs_apart else 0)
 
     @property
     def group_at(self) -> int:
-        return self.count * TOKEN_CELLS
+        return self.count * self.token_cells
 
     @property
     def entry_cells(self) -> int:
         return self.group_at + 1
 
 
+@primitive
+def _store_codes(tile: Tokens, codes: Tile, cells: Pointer) -> None:
+    terms = -codes
+    if tile.signs_apart:
+        # A weight is stored plus 128, so its top bit is flipped once more.
+        store_bytes(cells + FLIPS, where(codes < 0, Tile.of(0x7F, "int32"), 0x80))
+        terms = maximum(terms, 0)
+        codes = maximum(codes, terms)
+    store_bytes(cells, codes)
+    cells[FIRST_HALF], cells[SECOND_HALF] = total(halves(terms, 0)), total(halves(terms, 1))
+    cells[SUM] = cells[FIRST_HALF] + cells[SECOND_HALF]
+
+
 @routine
-def _round(values: Any, peak: float, cells: Pointer) -> Any:
+def _round(tile: Tokens, values: Any, peak: float, cells: Pointer) -> Any:
     """Fill one token's cells, and return the codes."""
     unit = to("float32", 1)
     if peak < TINY:
@@ -78,15 +111,12 @@ def _round(values: Any, peak: float, cells: Pointer) -> Any:
     scaled = values * inverse
     shifted = scaled + ROUNDER
     codes = shifted - ROUNDER
-    store_tile(pointer_to("int8", cells), bits_as("int32", shifted), 0)
+    _store_codes(tile, bits_as("int32", shifted) - bits_as("int32", to("float32", ROUNDER)), cells)
     # The step that fits best by least squares. NaN or inf in the group makes it NaN.
     energy = total(codes * codes)
     pointer_to("float32", cells)[STEP] = (
         0 if energy == 0 else total(scaled * codes) / energy / inverse * unit
     )
-    whole = bits_as("int32", to("float32", ROUNDER)) - bits_as("int32", shifted)
-    cells[FIRST_HALF], cells[SECOND_HALF] = total(halves(whole, 0)), total(halves(whole, 1))
-    cells[SUM] = cells[FIRST_HALF] + cells[SECOND_HALF]
     return codes
 
 
@@ -100,7 +130,7 @@ def _are_codes(values: Any, peak: float) -> Any:
 def _open_entry(tile: Tokens, entry: Pointer, group: int) -> None:
     entry[tile.group_at] = group
     for token in range(tile.count):
-        entry[token * TOKEN_CELLS + STEP] = 0
+        entry[token * tile.token_cells + STEP] = 0
 
 
 @routine
@@ -119,11 +149,11 @@ def round_tile(
                 values = load_row(start, REGISTERS)
             else:
                 values = load_tile(start, 1, REGISTERS, 0, None, left)
-            cells, peak = first + token * TOKEN_CELLS, largest(abs(values))
+            cells, peak = first + token * tile.token_cells, largest(abs(values))
             again = precise != 0 or peak * (GROUP / OUTLIER) > total(abs(values))
             if precise != 0 and _are_codes(values, peak):
                 peak, again = to("float32", 127), False
-            codes = _round(values, peak, cells)
+            codes = _round(tile, values, peak, cells)
             erased, present = (codes == 0) & (values != 0), how_many(values != 0)
             passes = 1
             while (again or 2 * how_many(erased) > present) and passes < MOST_PASSES:
@@ -132,7 +162,7 @@ def round_tile(
                     opened += 1
                 values = fma(codes, -pointer_to("float32", cells)[STEP], values)
                 cells += tile.entry_cells
-                codes = _round(values, largest(abs(values)), cells)
+                codes = _round(tile, values, largest(abs(values)), cells)
                 erased, again, passes = erased & (codes == 0), False, passes + 1
         entries += opened
     stream[0] = entries

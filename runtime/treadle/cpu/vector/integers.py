@@ -6,14 +6,30 @@ from functools import reduce
 from llvmlite import ir
 
 from treadle.cpu.target import TARGET
-from treadle.cpu.vector.tile import I8, I16, I32, LANES, Tile, combine, constant, emit, intrinsic
+from treadle.cpu.vector.pointer import Pointer
+from treadle.cpu.vector.tile import (
+    I8,
+    I16,
+    I32,
+    LANES,
+    Tile,
+    combine,
+    constant,
+    emit,
+    intrinsic,
+    shaped_like,
+    shuffle,
+)
 
 _BYTES, _HALVES, _WORDS = (ir.VectorType(of, LANES * 32 // of.width) for of in (I8, I16, I32))
 _WIDTH = str(32 * LANES)
 
+SUMS_PAIRS = TARGET.isa in ("avx2", "avx512")
+"""Whether byte products are first added in pairs, in 16 bits. Codes above 127 would overflow."""
+
 
 def code_bias(largest: int) -> int:
-    """What `dot_bytes` subtracts from codes up to `largest`: only VNNI takes them all unsigned."""
+    """What must come off codes up to `largest`, since only VNNI takes them all unsigned."""
     return 128 if largest > 127 and not TARGET.isa.endswith("vnni") else 0
 
 
@@ -43,16 +59,9 @@ def _dot4(total: ir.Value, codes: ir.Value, values: ir.Value) -> ir.Value:
     return reduce(builder.add, sums, total)
 
 
-def _pair_sums(codes: ir.Value, values: ir.Value, signed: bool) -> ir.Value:
-    builder, codes, values = emit(), _as_bytes(codes), _as_bytes(values)
-    if signed:  # The instruction wants one side unsigned, so move the codes' signs across.
-        if LANES == 16:
-            negative = builder.icmp_signed("<", codes, _BYTES(None))
-            values = builder.select(negative, builder.neg(values), values)
-        else:
-            values = _x86("psign.b", _BYTES, values, codes)
-        codes = intrinsic("abs", _BYTES, codes, ir.IntType(1)(0), of=[_BYTES])
-    return _x86("pmaddubs.w" if LANES == 16 else "pmadd.ub.sw", _HALVES, codes, values)
+def _pair_sums(codes: ir.Value, values: ir.Value) -> ir.Value:
+    name = "pmaddubs.w" if LANES == 16 else "pmadd.ub.sw"
+    return _x86(name, _HALVES, _as_bytes(codes), _as_bytes(values))
 
 
 def _pinned(tile: Tile) -> Tile:
@@ -68,24 +77,23 @@ def _pinned(tile: Tile) -> Tile:
 
 
 def dot_bytes(total: Tile, terms: Iterable[tuple[Tile, Tile]], largest: int) -> Tile:
-    """Add to each lane the products of its 4 codes, less `code_bias`, and 4 values in ±127."""
-    bias = code_bias(largest)
-    terms = ((codes ^ 0x80808080 if bias else codes, values) for codes, values in terms)
-    if TARGET.isa not in ("avx2", "avx512"):
+    """Add to each lane the products of its 4 codes, less `code_bias`, and 4 signed bytes."""
+    if not SUMS_PAIRS:
+        flip = 0x80808080 if code_bias(largest) else 0
         # A small tile alone would wait on the instruction's latency, so it takes turns with others.
         chains = [total, *[total & 0] * (total.rows == 1)]
         for codes, values in terms:
-            chains.append(combine("int32", _dot4, chains.pop(0), codes, values))
+            chains.append(combine("int32", _dot4, chains.pop(0), codes ^ flip, values))
         return reduce(Tile.__add__, chains)
 
     def widened(pairs: ir.Value) -> ir.Value:
         return _x86("pmaddw.d" if LANES == 16 else "pmadd.wd", _WORDS, pairs, constant(_HALVES, 1))
 
     # Stay in 16 bits for as many terms as cannot overflow them.
-    room = 32767 // (2 * 127 * (bias or largest))
+    room = 32767 // (2 * 128 * largest)
     held, count = None, 0
     for codes, values in terms:
-        pairs = combine("int32", lambda c, v: _pair_sums(c, v, bool(bias)), codes, values)
+        pairs = combine("int32", _pair_sums, codes, values)
         held = pairs if held is None else combine("int32", emit().add, held, pairs)
         count += 1
         if count == room:
@@ -93,6 +101,15 @@ def dot_bytes(total: Tile, terms: Iterable[tuple[Tile, Tile]], largest: int) -> 
         else:
             held = _pinned(held)
     return total if held is None else total + held.each("int32", widened)
+
+
+def store_bytes(pointer: Pointer, row: Tile) -> None:
+    """Store each lane's low byte. A whole row narrows in fewer instructions than its registers."""
+    parts = row.grid[0]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(a, b, range(2 * a.type.count)) for a, b in pairs]
+    pointer.write(emit().trunc(parts[0], shaped_like(parts[0], I8)))
 
 
 def look_up_bytes(table: Sequence[int], codes: Tile) -> Tile:
