@@ -33,9 +33,11 @@ from treadle.cpu.kernels.strided import Rows, row_of
 from treadle.cpu.plan import Own, Plan, Split, mine, part
 from treadle.cpu.target import TARGET
 from treadle.cpu.vector import (
+    LANES,
     Pointer,
     Tile,
     fma,
+    load_row,
     load_tile,
     minimum,
     pointer_to,
@@ -44,6 +46,7 @@ from treadle.cpu.vector import (
     primitive,
     routine,
     spread,
+    stack,
     store_tile,
     to,
     zeros,
@@ -53,6 +56,9 @@ from treadle.engine.planning import Ref
 from treadle_interfaces import DataType, QuantType
 
 _PREFETCH_DISTANCE = 8192
+_STRIP_PANELS, _STRIP_LEAD = 4, 512
+"""The most panels in a strip, and how many bytes ahead each is fetched."""
+_STRIP_SUMS = _STRIP_PANELS * PANEL_ROWS
 _TILE_HEIGHTS = {"avx512-vnni": (4, 6), "avx512": (4,), "arm-dotprod": (2, 4), "portable": (2,)}
 HEIGHTS = 1, *_TILE_HEIGHTS.get(TARGET.isa, (4,))
 _STREAM_BYTES = 512 << 10
@@ -175,6 +181,48 @@ def quantized_product(
             store_tile(target, sums, sizes.outputs, sizes.tokens - top, sizes.outputs - left)
 
 
+def lone_token_product(
+    chunk: int,
+    split: Split,
+    packing: Packing,
+    tile: Tokens,
+    sizes: Sizes,
+    strip: int,
+    weights: Rows,
+    stream: Pointer,
+    bias: Any,
+    out: Pointer,
+) -> None:
+    """An item is a `strip` of adjacent panels, which are read side by side.
+
+    Against 8-bit weights one token waits for memory, and with 256-bit loads one stream gets two
+    thirds of what four do. Narrower weights wait for their unpacking instead.
+    """
+    sums = stack("float32", _STRIP_SUMS)
+    for item in part(split, chunk):
+        first, panels = item * strip, minimum(strip, sizes.panels - item * strip)
+        x: Any = stream + STREAM_HEADER
+        for at in range(panels):
+            store_tile(sums + at * PANEL_ROWS, zeros("float32", 1, COLUMNS), 0)
+        for entry in range(stream[0]):
+            group, step = to("int64", x[tile.group_at]), pointer_to("float32", x)[STEP]
+            ahead = _STRIP_LEAD + entry * sizes.lines * sizes.pace
+            for at in range(panels):
+                panel, own = row_of(weights, first + at), sums + at * PANEL_ROWS
+                for line in range(sizes.lines):
+                    prefetch(panel + (ahead + line * sizes.pace))
+                added = _group_product(packing, tile, panel, group, x)
+                store_tile(own, fma(added, step, load_row(own, COLUMNS)), 0)
+            x += tile.entry_cells
+        for at in range(panels):
+            panel, left = row_of(weights, first + at), (first + at) * PANEL_ROWS
+            result = load_row(sums + at * PANEL_ROWS, COLUMNS)
+            result = _times_row_scales(packing, panel, sizes.groups, result)
+            if bias is not None:
+                result += load_tile(bias + left, 1, COLUMNS, 0, None, sizes.outputs - left)
+            store_tile(out + left, result, 0, None, sizes.outputs - left)
+
+
 def tile_for(x: Ref, qtype: QuantType) -> Tokens:
     """The height that wastes least. Each pass over the weights costs about half a token."""
     tokens = prod(x.shape[:-1])
@@ -236,6 +284,13 @@ def product(plan: Plan, out: Ref, x: Ref, weight: Ref, bias: Ref | None, precise
     tile = tile_for(x, weight.layout.qtype)
     streams = rounded_input(plan, x, tile, precise)
     packing, sizes, weights, copies, cost = schedule(plan, tile, out.shape[0], weight)
+    if sizes.tokens == 1 and LANES == 8 and packing.form.bits == 8:
+        # Each thread needs a few strips, for their shares to come out even.
+        strip = max(1, min(_STRIP_PANELS, sizes.panels // (4 * plan.threads)))
+        blocks = Blocks.of(1, sizes.outputs, 1, strip * PANEL_ROWS)
+        operands = strip, weights, streams.data, bias, out
+        plan.over(lone_token_product, blocks.total, strip * cost, packing, tile, sizes, *operands)
+        return blocks
     args = packing, tile, sizes, weights, copies, streams, bias, out
     blocks = Blocks.of(sizes.tokens, sizes.outputs, sizes.tiles_at_once * tile.count, PANEL_ROWS)
     plan.over(quantized_product, blocks.total, cost, *args)

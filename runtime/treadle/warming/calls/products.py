@@ -52,9 +52,9 @@ def expert_linear(choose: Choices, op: Check) -> Call:
 def plain_products(weight: Layout | QuantLayout) -> Iterator[Call]:
     """The part of `linear`'s family that loading this weight compiles: float32, with no bias.
 
-    Every start pays for planning these, so they take only every third size.
+    Every start pays for planning these, so past the smallest they take only every third size.
     """
-    for rows in SIZES[::3]:
+    for rows in 1, 2, *SIZES[3::3]:
         x = dense((rows, weight.shape[1]), DataType.FLOAT32)
         yield PUBLIC["linear"].check(x, weight, None, False)
 
