@@ -4,15 +4,18 @@ Most formats decode by moving bits about. Knowing the moves gives a backend a fa
 the way back to the file's bytes, with no code for any one format.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.quant.form import Bytes, Format
+
+_BLOCKS_AT_ONCE = 8192
 
 
 def _bits(blocks: Bytes) -> Bytes:
@@ -44,12 +47,25 @@ class Rewiring:
         return found if whole and np.array_equal(found(trial), fn(trial)) else None
 
     def __call__(self, blocks: Bytes) -> Bytes:
-        result = np.empty((len(blocks), len(self.flips)), np.uint8)
-        piece = 4096  # Blocks at a time, since each bit takes a byte here.
-        for at in range(0, len(blocks), piece):
-            moved = _bits(blocks[at : at + piece])[:, self.sources] & (self.sources >= 0)
-            result[at : at + piece] = _bytes(moved) ^ self.flips
+        result = np.tile(self.flips, (len(blocks), 1))
+        for at in range(0, len(blocks), _BLOCKS_AT_ONCE):
+            # With a row for each byte of a block, a move is one pass over adjacent memory.
+            source = blocks[at : at + _BLOCKS_AT_ONCE].T.copy()
+            target = np.zeros((len(self.flips), source.shape[1]), np.uint8)
+            for (to_byte, from_byte, up), mask in self._moves.items():
+                moved = source[from_byte] << up if up >= 0 else source[from_byte] >> -up
+                target[to_byte] |= moved & mask
+            result[at : at + _BLOCKS_AT_ONCE] ^= target.T
         return result
+
+    @cached_property
+    def _moves(self) -> dict[tuple[int, int, int], int]:
+        """The output bits that go to one byte, from one byte, and up by one distance."""
+        masks: dict[tuple[int, int, int], int] = defaultdict(int)
+        for bit, source in enumerate(self.sources.tolist()):
+            if source >= 0:
+                masks[bit // 8, source // 8, bit % 8 - source % 8] |= 1 << (bit % 8)
+        return masks
 
     def inverse(self) -> Self:
         inputs, outputs = np.unique(self.sources, return_index=True)

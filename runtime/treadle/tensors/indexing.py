@@ -57,6 +57,8 @@ def gathered(x: Any, items: tuple[Any, ...]) -> Any:
     """`x[items]`, where at least one item is a tensor."""
     indices = [item for item in items if is_tensor(item)]
     _check(indices)
+    if len(items) == 1 and x.ndim:
+        return _apply("take", x, indices[0], 0)
     view = x[tuple(slice(None) if is_tensor(item) else item for item in items)]
     axes = _axes_in_view(items, x.ndim)
     others = [axis for axis in range(view.ndim) if axis not in axes]

@@ -203,14 +203,12 @@ class Tensor(Operand[Layout], Operators):
         return source.alias(layout)
 
     def __getitem__(self, index: Any) -> Self:
-        try:
-            return self.alias(*indexed(self.layout, index))
-        except ShapeError:  # Views are far commoner, so they do not pay for this search.
-            items = index if isinstance(index, tuple) else (index,)
-            if not any(map(indexing.is_tensor, items)):
-                raise
-        result: Self = indexing.gathered(self, items)
-        return result
+        items = index if isinstance(index, tuple) else (index,)
+        for item in items:
+            if isinstance(item, Tensor):
+                result: Self = indexing.gathered(self, items)
+                return result
+        return self.alias(*indexed(self.layout, index))
 
     __setitem__ = habits.refuse_assignment
 

@@ -1,12 +1,16 @@
 """The bytes that each token adds to a text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from tokenizers import Tokenizer, decoders
 
+from treadle import InvalidArgumentError
 from treadle.models.errors import ModelError
 
+_INTEGERS = int, np.integer
 _BYTE_TOKEN = re.compile("<0x([89A-F][0-9A-F])>")
 """SentencePiece's token for a byte that is not a whole character."""
 
@@ -20,6 +24,13 @@ def _byte_letters() -> dict[str, int]:
 
 
 _BYTE_OF_LETTER = _byte_letters()
+
+
+def token_id(token: Any) -> int:
+    """A Python or NumPy integer, checked."""
+    if not isinstance(token, _INTEGERS) or not 0 <= token < 2**32:
+        raise InvalidArgumentError(f"{token!r} is not a token id")
+    return int(token)
 
 
 class Pieces:
@@ -40,9 +51,24 @@ class Pieces:
             at: token.content for at, token in self._added.items() if token.special
         }
         """The spelling of each control token."""
+        self._known: dict[int, bytes] = {}
 
     def piece(self, token: int, *, first: bool = False) -> bytes:
         """The `first` token of a text loses the space that only marks the start of a word."""
+        if first:
+            return self._spell(token, first=True)
+        if token in self._known:
+            return self._known[token]
+        piece = self._spell(token, first=False)
+        if piece:  # So only the vocabulary's own tokens are kept.
+            self._known[token] = piece
+        return piece
+
+    def text(self, ids: Sequence[int]) -> str:
+        pieces = self.piece(ids[0], first=True) if ids else b"", *map(self.piece, ids[1:])
+        return b"".join(pieces).decode(errors="replace")
+
+    def _spell(self, token: int, first: bool) -> bytes:
         added = self._added.get(token)
         spelling = added.content if added else self._pipeline.id_to_token(token)
         if spelling is None:

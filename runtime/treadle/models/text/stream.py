@@ -2,10 +2,9 @@
 
 import codecs
 from collections.abc import Collection, Sequence
-from numbers import Integral
 
 from treadle import InvalidArgumentError
-from treadle.models.text.pieces import Pieces
+from treadle.models.text.pieces import Pieces, token_id
 
 _LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
@@ -61,9 +60,7 @@ class TextStream:
         return text if self.stopped else text + rest
 
     def _decode(self, token: int) -> str:
-        if not isinstance(token, Integral) or not 0 <= token < 2**32:
-            raise InvalidArgumentError(f"{token!r} is not a token id")
-        piece = self._pieces.piece(int(token), first=self._is_first)
+        piece = self._pieces.piece(token_id(token), first=self._is_first)
         self._is_first = False
         return self._utf8.decode(piece)
 

@@ -11,7 +11,7 @@ from treadle.models.source import Source, locate
 from treadle.models.text.folder import read_folder
 from treadle.models.text.gguf import read_gguf
 from treadle.models.text.inputs import Encoded, InputEncoder, Item
-from treadle.models.text.pieces import Pieces
+from treadle.models.text.pieces import Pieces, token_id
 from treadle.models.text.pipelines import lower_case_first
 from treadle.models.text.stream import TextStream
 from treadle.models.text.vocabulary import Vocabulary, encode_texts
@@ -118,8 +118,8 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, keep_control: bool = False) -> str:
         """The text of tokens. Control tokens are left out, unless `keep_control`."""
-        stream = self.stream(keep_control=keep_control)
-        return "".join(map(stream.add, ids)) + stream.finish()
+        hidden = {} if keep_control else self._pieces.controls
+        return self._pieces.text([token for token in map(token_id, ids) if token not in hidden])
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text, which may be part of a character."""
