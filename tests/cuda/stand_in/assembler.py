@@ -22,10 +22,10 @@ class Report(NamedTuple):
     registers: int
     stack: int
     """Bytes of local memory, which is where registers spill."""
-    instructions: Counter
-    loops: list[Counter]
+    instructions: Counter | None
+    loops: list[Counter] | None
     """The instructions of each loop, with those of any within it."""
-    advice: list[str]
+    advice: list[str] | None
     """The assembler's C75xx warnings, which say that it serialized Hopper's tensor cores."""
 
     def count(self, pattern):
@@ -61,11 +61,12 @@ class Assembler:
         self._child = subprocess.Popen([sys.executable, "-P", __file__], env=environment, **pipes)
         self._lock, self._reports = threading.Lock(), {}
 
-    def assemble(self, variant, gpu):
-        key = variant, gpu.capability, gpu.shared_memory
+    def assemble(self, variant, gpu, disassemble=True):
+        """Disassembling can take as long as compiling. Without it, the last fields are None."""
+        key = variant, gpu.capability, gpu.shared_memory, disassemble
         with self._lock:
             if key not in self._reports:
-                _Pickler(self._child.stdin).dump((variant, gpu))
+                _Pickler(self._child.stdin).dump((variant, gpu, disassemble))
                 self._child.stdin.flush()
                 answer = pickle.load(self._child.stdout)
                 assert not isinstance(answer, str), answer
@@ -107,7 +108,7 @@ def _advice(ptx, gpu, folder):
     return re.findall(r"C75\d\d.*", log)
 
 
-def _examine(variant, gpu):
+def _examine(variant, gpu, disassemble):
     from treadle.cuda.compiler import build
 
     binary = build(variant, gpu)
@@ -115,16 +116,16 @@ def _examine(variant, gpu):
     declared = re.findall(r"\.param \.([a-z])(\d+)", heading)
     with tempfile.TemporaryDirectory() as folder:
         (cubin := Path(folder) / "kernel.cubin").write_bytes(binary.cubin)
-        code, usage = _tool("nvdisasm", "-c", cubin), _tool("cuobjdump", "-res-usage", cubin)
-        advice = _advice(binary.ptx, gpu, Path(folder))
+        usage, details = _tool("cuobjdump", "-res-usage", cubin), (None, None, None)
+        if disassemble:
+            code = _tool("nvdisasm", "-c", cubin)
+            details = _instructions(code), _loops(code), _advice(binary.ptx, gpu, Path(folder))
     return (
         binary.name,
         [("f" if kind == "f" else "i") + width for kind, width in declared],
         binary.shared_memory,
         *map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()),
-        _instructions(code),
-        _loops(code),
-        advice,
+        *details,
     )
 
 

@@ -136,7 +136,7 @@ class Machine:
         """Takes the place of `treadle.cuda.compiler.build`."""
         parameters, shared_memory = declared_parameters(variant), 0
         if self.assembler is not None:
-            report = self.assembler.assemble(variant, gpu)
+            report = self.assembler.assemble(variant, gpu, disassemble=False)
             parameters, shared_memory = report.parameters, report.shared_memory
 
         def check_access(addresses, itemsize):
