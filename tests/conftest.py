@@ -32,7 +32,8 @@ def pytest_collection_modifyitems(config, items):
     """Each elementwise function is a kernel to compile for each dtype, which takes minutes in all.
 
     So the CPU and CUDA run each in its usual dtype, and in the exhaustive tier in a third of
-    the others. The mock runs the same expressions in every dtype.
+    the others. The mock runs the same expressions in every dtype. Other ops leave all their
+    other dtypes to the exhaustive tier.
     """
     if config.getoption("--every-dtype"):
         return
@@ -43,10 +44,11 @@ def pytest_collection_modifyitems(config, items):
         compiles = item.cls is not None and item.cls.__name__.startswith(("TestCpu", "TestCuda"))
         if not (compiles and record and dtype):
             continue
-        is_function = isinstance(record, FunctionRecord)
+        is_function, is_usual = isinstance(record, FunctionRecord), dtype is record.usual_dtype
         if not (is_function or record.name in ALIKE_IN_EVERY_DTYPE):
+            if not is_usual:
+                item.add_marker(pytest.mark.exhaustive)
             continue
-        is_usual = dtype is record.usual_dtype
         at_edges = "edges" in item.name or not is_function  # Other ops have only the one test.
         has_its_turn = (zlib.crc32(record.name.encode()) + record.dtypes.index(dtype)) % 3 == 0
         if not (is_usual or (at_edges and has_its_turn)):
