@@ -47,16 +47,16 @@ def _tile_exceeds_float16(w, tile, first, end, FORM: tl.constexpr, N: tl.constex
 
 @triton.jit
 def _evens_first(weights, start):
-    """The tile with each 8 columns in the order 0, 2, 4, 6, 1, 3, 5, 7, and each column's k.
+    """The tile with each 16 columns in the order 0, 2, ... 14, 1, 3, ... 15, and each column's k.
 
-    A thread decodes neighbours, but gives TF32 tensor cores columns that are 4 apart. In this order
-    those are the same. In any other, the tile would go through shared memory in 8 rounds.
+    A thread decodes neighbours, which this puts 8 apart. Each of Triton's layouts for TF32 gives
+    such columns to one thread. Otherwise the tile would go through shared memory in 8 rounds.
     """
     rows: tl.constexpr = weights.shape[0]
     columns: tl.constexpr = weights.shape[1]
-    reordered = weights.reshape(rows, columns // 8, 4, 2).permute(0, 1, 3, 2)
+    reordered = weights.reshape(rows, columns // 16, 8, 2).permute(0, 1, 3, 2)
     at = tl.arange(0, columns)
-    return reordered.reshape(rows, columns), start + at // 8 * 8 + at % 4 * 2 + at // 4 % 2
+    return reordered.reshape(rows, columns), start + at // 16 * 16 + at % 8 * 2 + at // 8 % 2
 
 
 @triton.jit
