@@ -202,18 +202,20 @@ def tiling(
         raise UnsupportedError(
             f"{plan.op}: the cuda backend takes heads of up to {MAX_DIM}: {widest}"
         )
-    padded = power_of_two(widest, 16)
+    padded, is_hopper = power_of_two(widest, 16), plan.gpu.capability == 90
     if operand == tl.float32:  # Each operand is split in two, so a tile takes four times the room.
         tall = rows > 16 and padded <= 64
         keys, stages = (16 if tall or padded > 128 else 32), 2
     else:
         tall = rows > 16
-        keys, stages = (64 if padded <= (128 if plan.gpu.capability == 90 else 64) else 32), 3
+        keys, stages = (64 if padded <= (128 if is_hopper else 64) else 32), 3
     if has_window_or_cap:  # They need registers too.
         keys = min(keys, 32)
     if bias:  # Its tile needs registers too.
         keys = min(keys, 32 if padded <= 64 else 16)
-    tile = {"ROWS": 64 if tall else 16, "KEYS": keys, "OPERAND": operand}
+    # Without Hopper's instruction all operands pass through registers, and 64 long rows spill.
+    tall_rows = 64 if is_hopper or (padded <= 64 and operand != tl.float32) else 32
+    tile = {"ROWS": tall_rows if tall else 16, "KEYS": keys, "OPERAND": operand}
     tile |= {"DIM": power_of_two(dim, 16), "VALUE_DIM": power_of_two(value_dim, 16)}
     tile |= {"dim": dim, "value_dim": None if value_dim == dim else value_dim}
     return tile | {"warps": 8 if padded > 128 else 4, "stages": stages, "registers": 255}
@@ -243,7 +245,7 @@ def attention(
     tile = tiling(plan, queries * group, v.shape[3], bias, bool(window or softcap), q, k, v)
     tiles = batch, kv_heads, ceil_div(queries * group, tile["ROWS"])
     if mask and max(tile["DIM"], tile["VALUE_DIM"]) > 64:  # Its tile needs registers too.
-        tile["KEYS"] = min(32, tile["KEYS"])
+        tile["KEYS"] = min(16 if tile["OPERAND"] == tl.float32 else 32, tile["KEYS"])
     mask, key_mask = mask and mask.broadcast((batch, heads, queries, keys)), None
     if mask is not None and mask.layout.strides[1:3] == (0, 0):
         key_mask, mask = mask[:, 0, 0], None
