@@ -199,7 +199,7 @@ def operand_type(*refs: Ref) -> Any:
 def _tile(count: int, wide: bool, small: bool) -> dict[str, int]:
     """The tile for `count` rows of x. float32 is `wide`."""
     if count <= 16:
-        return {"M": 16, "N": 64, "K": 64 if small else 128, "warps": 4}
+        return {"M": 16, "N": 64, "K": 64 if wide or small else 128, "warps": 4}
     if count <= 64 or small:
         return {"M": 64, "N": 128, "K": 32 if wide else 64, "warps": 8}
     return {"M": 128, "N": 128, "K": 32 if wide else 64, "warps": 8}
