@@ -67,6 +67,7 @@ class Rewiring:
                 masks[bit // 8, source // 8, bit % 8 - source % 8] |= 1 << (bit % 8)
         return masks
 
+    @cached_property
     def inverse(self) -> Self:
         inputs, outputs = np.unique(self.sources, return_index=True)
         sources = outputs[inputs >= 0]
@@ -77,4 +78,4 @@ class Rewiring:
 def way_back(format: Format) -> Rewiring | None:
     """From `Blocks.side_by_side` to the file's bytes. Without one, a backend keeps those too."""
     found = Rewiring.of(lambda raw: format.decode(raw).side_by_side(len(raw)), format.nbytes)
-    return found and found.inverse()
+    return found and found.inverse

@@ -182,7 +182,7 @@ def download(matrix: Quantized) -> Bytes:
     per_row = form.blocks_in(length)
     panels = panels.reshape(len(panels), per_row, PANEL_ROWS * form.nbytes)
     records = panels[..., np.concatenate(places, axis=1)].swapaxes(1, 2)
-    blocks = rewiring.inverse()(records.reshape(-1, form.nbytes)[: rows * per_row])
+    blocks = rewiring.inverse(records.reshape(-1, form.nbytes)[: rows * per_row])
     if not form.row_scale:
         return blocks
     padded_rows = blocks.reshape(rows, per_row * form.block)
